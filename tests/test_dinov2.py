@@ -11,7 +11,7 @@ import torch
 from huggingface_hub import constants
 
 import oma_features as oma
-from oma_features.descriptors.backbones import STOCK, quiet_transformers
+from oma_features.zoo.backbones import STOCK, quiet_transformers
 from oma_features.zoo.checkpoints import locate
 from tests.stand_in import VECTORS, parity_images, seeded_tensor
 from tests.tiny_backbones import TINY, write_backbone

@@ -2,7 +2,7 @@
 
 import torch
 
-from oma_features.descriptors.backbones import BACKBONES, build, quiet_transformers
+from oma_features.zoo.backbones import BACKBONES, build, quiet_transformers
 
 TINY = {"hidden_size": 64, "num_hidden_layers": 5, "num_attention_heads": 2, "intermediate_size": 64, "image_size": 64}
 

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 from oma_features.core.errors import InputError, WeightsError
 from oma_features.core.files import PathLike
-from oma_features.descriptors.backbones import BACKBONES, DINOV2, SIZES, STOCK, Backbone
+from oma_features.zoo.backbones import BACKBONES, DINOV2, SIZES, STOCK, Backbone
 from oma_features.zoo.checkpoints import Checkpoint
 from oma_features.zoo.extractors import Descriptor, Points
 from oma_features.zoo.layers import clamped, read_points

@@ -27,8 +27,7 @@ class Renderer:
 
     def __init__(self, surfaces: Sequence[Surface], sun: Sequence[float] = (0.4, -0.3, 0.85)) -> None:
         self.surfaces, self.sun = surfaces, np.array(sun, np.float32) / np.linalg.norm(sun).astype(np.float32)
-        self.scene = EmbreeScene()
-        TriangleMesh(self.scene, np.concatenate([s.mesh.triangles for s in surfaces], dtype=np.float32))
+        self.scene = embree_scene(np.concatenate([s.mesh.triangles for s in surfaces]))
         self.uv = np.concatenate([s.uv for s in surfaces], dtype=np.float32)
         self.owner = np.repeat(np.arange(len(surfaces)), [len(s.uv) for s in surfaces])
         self.sunlight = (np.concatenate([s.mesh.face_normals for s in surfaces]) @ self.sun).astype(np.float32).clip(0)
@@ -58,12 +57,18 @@ class Renderer:
         return np.where(hits["primID"] >= 0, hits["tfar"], np.inf).reshape(size[::-1])
 
 
+def embree_scene(triangles: np.ndarray) -> EmbreeScene:
+    scene = EmbreeScene()
+    TriangleMesh(scene, triangles.astype(np.float32))
+    return scene
+
+
 def camera_rays(K: np.ndarray, cam_from_world: np.ndarray, size: Size, samples: int) -> tuple[np.ndarray, np.ndarray]:
-    """The camera's centre, and its rays row by row, each one unit of depth long."""
-    x, y = np.meshgrid(*((np.arange(side * samples) + 0.5) / samples - 0.5 for side in size))
-    rotation, translation = cam_from_world[:3, :3], cam_from_world[:3, 3]
-    rays = np.stack([x, y, np.ones_like(x)], -1).reshape(-1, 3) @ (np.linalg.inv(K).T @ rotation)
-    return (-translation @ rotation).astype(np.float32), rays.astype(np.float32)
+    """The camera's centre, and its rays row by row, each one unit of depth long. The pose may stretch and mirror."""
+    x, y = ((np.arange(side * samples, dtype=np.float32) + 0.5) / samples - 0.5 for side in size)
+    along_x, along_y, first = np.linalg.inv(K @ cam_from_world[:3, :3]).T.astype(np.float32)
+    rays = np.tile(y[:, None] * along_y + first, len(x)) + (x[:, None] * along_x).ravel()
+    return np.linalg.solve(cam_from_world[:3, :3], -cam_from_world[:3, 3]).astype(np.float32), rays.reshape(-1, 3)
 
 
 def read_texture(texture: np.ndarray, uv: np.ndarray) -> np.ndarray:

@@ -15,6 +15,11 @@ class ViewPair:
     images: np.ndarray  # (2, H, W, 3) float32 in [0, 1]
     warps: np.ndarray  # (2, H, W, 2): where each pixel lies in the other view
     visible: np.ndarray  # (2, H, W): whether the other view shows it
+    masks: np.ndarray  # (2, H, W): what is to be matched
+
+
+@dataclass(frozen=True)
+class WarpedPair(ViewPair):
     photo: int  # Which photo lies behind any foreground layer.
     view_from_photo: np.ndarray  # (2, 3, 3) for that photo, which is mirrored beyond its edges
 
@@ -30,7 +35,7 @@ class WarpRanges:
     foreground: float = 0.25  # The share of pairs with a second, occluding layer.
 
 
-def warped_pair(photos: Sequence[np.ndarray], size: int, ranges: WarpRanges, rng: Generator) -> ViewPair:
+def warped_pair(photos: Sequence[np.ndarray], size: int, ranges: WarpRanges, rng: Generator) -> WarpedPair:
     """Two `size`×`size` views of a random place in one of the photos (uint8 RGB)."""
     view_from_plane = random_views(size, ranges, rng)
     images, photo, view_from_photo = render_plane(photos, view_from_plane, size, rng)
@@ -54,7 +59,7 @@ def warped_pair(photos: Sequence[np.ndarray], size: int, ranges: WarpRanges, rng
     images = np.stack([relight(np.ascontiguousarray(image), rng) for image in images])
     if rng.random() < 0.2:
         images[:] = images @ np.full((3, 3), 1 / 3, np.float32)
-    return ViewPair(images, warps, visible, photo, view_from_photo)
+    return WarpedPair(images, warps, visible, np.ones_like(visible), photo, view_from_photo)
 
 
 def translation(x: float, y: float) -> np.ndarray:
@@ -126,20 +131,20 @@ def textured_place(photos: Sequence[np.ndarray], extent: float, rng: Generator) 
     return places[np.argmax(details)]
 
 
-def relight(image: np.ndarray, rng: Generator) -> np.ndarray:
+def relight(image: np.ndarray, rng: Generator, most: float = 1.0) -> np.ndarray:
     """Change one view's gamma, shading, contrast, colour balance, focus and noise."""
     size = image.shape[1::-1]
-    strength = rng.uniform(0.2, 1.0)
+    strength = most * rng.uniform(0.2, 1.0)
     image = cv2.pow(image.clip(min=1e-4), float(np.exp(rng.normal(0, 0.35 * strength))))
     shading = cv2.resize(rng.normal(0, 0.3 * strength, (4, 4)).astype(np.float32), size, interpolation=cv2.INTER_CUBIC)
-    if rng.random() < 0.15:  # The edge of a cast shadow.
+    if rng.random() < 0.15 * most:  # The edge of a cast shadow.
         shading = shading - rng.uniform(0.2, 0.8) * cv2.GaussianBlur(
             (shading < 0).astype(np.float32), (0, 0), rng.uniform(1, 3)
         )
     gain = np.exp(rng.normal(-0.1, 0.35) * strength + rng.normal(0, 0.07 * strength, 3))
     colour = np.column_stack([np.diag(gain), np.full(3, rng.normal(0.02, 0.07) * strength)])
     image = cv2.transform(image * np.exp(shading)[..., None], colour)
-    if rng.random() < 0.35:
+    if rng.random() < 0.35 * most:
         image = cv2.GaussianBlur(image, (0, 0), rng.uniform(0.3, 1.4), sigmaY=rng.uniform(0.3, 1.4))
     elif rng.random() < 0.4:  # Warping softens; cameras sharpen.
         image = image + rng.uniform(0.3, 1.2) * (image - cv2.GaussianBlur(image, (0, 0), 1.0))

@@ -2,10 +2,10 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import numpy as np
 import torch
@@ -15,7 +15,7 @@ from torch.nn import functional as F
 from oma_features.core.errors import ImageError, InputError
 from oma_features.core.images import load_picture
 from oma_features.core.photos import list_images
-from oma_features.synthetic.warps import ViewPair, WarpRanges, warped_pair
+from oma_features.synthetic.warps import ViewPair, WarpedPair, WarpRanges, warped_pair
 
 log = logging.getLogger(__name__)
 
@@ -32,17 +32,11 @@ class PairBatch:
     images: Tensor  # (2B, 3, H, W) in [0, 1]
     warps: Tensor  # (2B, 2, H, W): where each pixel lies in the partner view
     visible: Tensor  # (2B, 1, H, W): 1 where the partner shows the pixel
+    masks: Tensor  # (2B, 1, H, W): 1 on what is to be matched
 
     @classmethod
-    def stack(cls, pairs: Sequence[ViewPair], device: torch.device) -> "PairBatch":
-        def tensor(arrays: list[np.ndarray]) -> Tensor:
-            return torch.from_numpy(np.stack(arrays, 1)).to(device, torch.float32).flatten(0, 1).permute(0, 3, 1, 2)
-
-        return cls(
-            tensor([pair.images for pair in pairs]),
-            tensor([pair.warps for pair in pairs]),
-            tensor([pair.visible[..., None] for pair in pairs]),
-        )
+    def stack(cls, pairs: Sequence[ViewPair], device: torch.device) -> Self:
+        return cls(*(stacked([getattr(pair, each.name) for pair in pairs], device) for each in fields(cls)))
 
     @staticmethod
     def partner(per_view: Tensor) -> Tensor:
@@ -56,6 +50,12 @@ class PairBatch:
         warped = F.grid_sample(self.warps, grid, align_corners=True, padding_mode="border")[:, :, 0].mT
         visible = F.grid_sample(self.visible, grid.detach(), align_corners=True)[:, 0, 0] > 0.999
         return warped, visible & ((warped > 6) & (warped < last - 6)).all(-1)
+
+
+def stacked(arrays: list[np.ndarray], device: torch.device) -> Tensor:
+    """B arrays (2, H, W[, C]) -> (2B, C, H, W), stored channels last."""
+    views = torch.from_numpy(np.stack(arrays, 1)).to(device, torch.float32).flatten(0, 1)
+    return views.view(*views.shape[:3], -1).permute(0, 3, 1, 2)
 
 
 class WarpedPhotos:
@@ -85,7 +85,7 @@ class WarpedPhotos:
     def batch(self, size: int, rng: np.random.Generator, device: torch.device, *, held_back: bool = False) -> PairBatch:
         return PairBatch.stack(self.pairs(size, rng, held_back), device)
 
-    def pairs(self, count: int, rng: np.random.Generator, held_back: bool) -> list[ViewPair]:
+    def pairs(self, count: int, rng: np.random.Generator, held_back: bool) -> list[WarpedPair]:
         photos, crop = (self.held_back, 2 * self.crop) if held_back else (self.training, self.crop)
         return [warped_pair(photos, crop, self.ranges, rng) for _ in range(count)]
 

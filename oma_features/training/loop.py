@@ -103,7 +103,7 @@ def build_model(recipe: Recipe, start_from: PathLike | None, weights: PathLike |
         return model
     with seeded(seed, torch.device("cpu")):
         try:
-            model = cls(pretrained=False, **options)
+            model = cls.blank(options, weights)
         except (TypeError, ValueError) as error:
             raise InputError(f"The recipe's model section cannot be used: {error}") from error
     model.checkpoint = Checkpoint(cls.family, "a user", "not stated", citation=cls.checkpoints[0].citation)

@@ -17,6 +17,8 @@ KINDS = {
     "shapes": "oma_features.training.labels:Shapes",
     "adapted-photos": "oma_features.training.adaptation:AdaptedPhotos",
     "posed-pairs": "oma_features.training.posed:PosedPairs",
+    "object-pairs": "oma_features.training.objects:ObjectPairs",
+    "dense": "oma_features.training.dense_objectives:DenseObjective",
     "keypoints": "oma_features.training.objectives:KeypointObjective",
     "taught": "oma_features.training.distillation:TaughtObjective",
     "corners": "oma_features.training.labelled_objectives:CornerObjective",
@@ -70,7 +72,8 @@ def shipped_recipes() -> dict[str, Path]:
     package = Path(__file__).parents[1]
     # The wheel carries a copy of the repository's model folders.
     root = package / "cards" if (package / "cards").is_dir() else package.parent
-    return {path.stem: path for kind in ("detectors", "matchers") for path in sorted(root.glob(f"{kind}/*/*.toml"))}
+    kinds = "descriptors", "detectors", "matchers"
+    return {path.stem: path for kind in kinds for path in sorted(root.glob(f"{kind}/*/*.toml"))}
 
 
 def read_recipe(source: PathLike) -> Recipe:

@@ -1,7 +1,7 @@
 """Frozen vision transformers, run by transformers, which is imported only when one is built."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -142,6 +142,16 @@ class Backbone(nn.Module):
         if self.kind == "clip_vision_model":
             tokens = self.net.post_layernorm(tokens)
         return tokens.unflatten(1, (rows, columns)).permute(0, 3, 1, 2)
+
+    def chosen_tokens(self, images: Tensor, rows: Tensor, depths: Sequence[int]) -> list[Tensor]:
+        """Run a DINOv2 on the patches `rows` (B, N) alone: their tokens (B, N, width) after each of `depths` blocks."""
+        tokens = self.net.embeddings((images - self.mean) / self.deviation)
+        extra = tokens.shape[1] - images[0, 0].numel() // self.patch**2  # The class token and any registers.
+        tokens = torch.cat([tokens[:, :extra], tokens[torch.arange(len(rows))[:, None], extra + rows]], 1)
+        taken = []
+        for block in self.net.encoder.layer[: max(depths)]:
+            taken.append(tokens := block(tokens))
+        return [taken[depth - 1][:, extra:] for depth in depths]
 
     def queries_and_values(self) -> list[nn.Module]:
         """The query's projection and then the value's, block by block."""
