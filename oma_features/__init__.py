@@ -10,7 +10,7 @@ __version__ = "0.1.0"
 
 _MODULES = {
     "core.errors": ["ImageError", "InputError", "OmaError", "ReconstructionError", "WeightsError"],
-    "core.types": ["Features", "Keypoints", "Matches"],
+    "core.types": ["Features", "Flow", "Keypoints", "Matches"],
     "descriptors.dinov2": ["DINOv2"],
     "detectors.kp2d": ["KP2D"],
     "detectors.lanet": ["LANet"],
@@ -29,6 +29,7 @@ _MODULES = {
     "evaluation.tuning": ["tune"],
     "formats.hdf5": ["read_features", "read_matches"],
     "geometry.two_view": ["Geometry", "verify"],
+    "matchers.dense.model": ["MaskedDenseMatcher"],
     "matchers.nearest": ["NearestMatcher"],
     "matchers.refinement": ["refine"],
     "pipelines.demo": ["demo"],
@@ -44,6 +45,7 @@ _MODULES = {
     "viz.matches": ["plot_matches"],
     "viz.tracks": ["plot_tracks"],
     "zoo.checkpoints": ["Checkpoint"],
+    "zoo.dense": ["DenseMatcher"],
     "zoo.extractors": ["Compose", "Descriptor", "Detector", "Extractor", "Points"],
     "zoo.matchers": ["ImageMatcher", "Matcher"],
     "zoo.merging": ["Merged"],
@@ -58,6 +60,7 @@ if TYPE_CHECKING:
     from oma_features.core.errors import ReconstructionError as ReconstructionError
     from oma_features.core.errors import WeightsError as WeightsError
     from oma_features.core.types import Features as Features
+    from oma_features.core.types import Flow as Flow
     from oma_features.core.types import Keypoints as Keypoints
     from oma_features.core.types import Matches as Matches
     from oma_features.descriptors.dinov2 import DINOv2 as DINOv2
@@ -82,6 +85,7 @@ if TYPE_CHECKING:
     from oma_features.formats.hdf5 import read_matches as read_matches
     from oma_features.geometry.two_view import Geometry as Geometry
     from oma_features.geometry.two_view import verify as verify
+    from oma_features.matchers.dense.model import MaskedDenseMatcher as MaskedDenseMatcher
     from oma_features.matchers.nearest import NearestMatcher as NearestMatcher
     from oma_features.matchers.refinement import refine as refine
     from oma_features.pipelines.demo import demo as demo
@@ -103,6 +107,7 @@ if TYPE_CHECKING:
     from oma_features.viz.matches import plot_matches as plot_matches
     from oma_features.viz.tracks import plot_tracks as plot_tracks
     from oma_features.zoo.checkpoints import Checkpoint as Checkpoint
+    from oma_features.zoo.dense import DenseMatcher as DenseMatcher
     from oma_features.zoo.extractors import Compose as Compose
     from oma_features.zoo.extractors import Descriptor as Descriptor
     from oma_features.zoo.extractors import Detector as Detector

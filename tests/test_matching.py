@@ -8,8 +8,8 @@ from torch.nn import functional as F
 
 import oma_features as oma
 from oma_features.geometry.grouping import group_points
+from oma_features.geometry.local_affine import filter_matches
 from oma_features.matchers import nearest
-from oma_features.matchers.local_affine import filter_matches
 from tests.helpers import K, motion, motion_error
 
 WARP = np.array([[0.85, 0.22, 5], [-0.12, 1.05, 12], [2e-4, 1e-4, 1]])

@@ -65,3 +65,20 @@ class Matches(Rows):
     image_size1: Size
     indices: Tensor | None = None  # (M, 2) int64 rows of the two Features; -1 for an end that is no keypoint
     affines: Tensor | None = None  # (M, 2, 2), after refinement: a small step in image 0 as a step in image 1
+
+
+@dataclass(frozen=True, eq=False)
+class Flow:
+    """For every pixel of two images, the step to its place in the other. Off a mask, flow and certainty are 0."""
+
+    forward: Tensor  # (2, H0, W0): x, y
+    backward: Tensor  # (2, H1, W1)
+    certainty0: Tensor  # (H0, W0) in [0, 1]: the chance that image 1 shows the pixel, and that its flow is right
+    certainty1: Tensor  # (H1, W1)
+
+    def __repr__(self) -> str:
+        sides = (
+            f"{c.shape[1]}×{c.shape[0]}, {(c > 0.5).float().mean():.0%} certain"
+            for c in (self.certainty0, self.certainty1)
+        )
+        return f"Flow({'; '.join(sides)})"

@@ -15,6 +15,7 @@ from oma_features.matchers.turns import (
     turned,
     turned_back,
 )
+from oma_features.zoo.dense import DenseMatcher
 from oma_features.zoo.extractors import Extractor
 from oma_features.zoo.matchers import ImageMatcher, Matcher
 from oma_features.zoo.merging import Merged
@@ -34,7 +35,13 @@ class MatchingChain:
     def extract(self, picture: Picture) -> Features:
         return self.extractor.extract(picture, max_keypoints=self.max_keypoints)
 
+    def prepare(self, picture: Picture) -> Picture:
+        """Do once for a picture what the matcher would otherwise do in each of its pairs."""
+        return self.matcher.prepare(picture) if isinstance(self.matcher, DenseMatcher) else picture
+
     def match(self, picture0: Picture, picture1: Picture, features0: Features, features1: Features) -> Matches:
+        if isinstance(self.matcher, DenseMatcher):  # It aligns its own matches.
+            return self.matcher.match(picture0, picture1)
         if isinstance(self.matcher, ImageMatcher):
             matches = self.matcher.match(picture0, picture1)
         elif isinstance(self.extractor, Merged):

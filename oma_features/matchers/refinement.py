@@ -9,8 +9,8 @@ import torch
 from oma_features.core.errors import InputError
 from oma_features.core.images import MAX_SIZE, ImageLike, MaskLike, Picture, load_picture
 from oma_features.core.types import Keypoints, Matches
-from oma_features.matchers.alignment import align
-from oma_features.matchers.local_affine import filter_matches
+from oma_features.geometry.alignment import align
+from oma_features.geometry.local_affine import filter_matches
 
 MIN_CORRELATION = 0.8
 MIN_GROWN_CORRELATION = 0.88  # Higher, since no descriptor vouches for a grown match.

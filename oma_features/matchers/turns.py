@@ -12,7 +12,7 @@ import torch
 from oma_features.core.images import Picture, shrunk
 from oma_features.core.orientation import STORED_AXES, stored_size, to_stored, turn_upright
 from oma_features.core.types import Features, Matches
-from oma_features.matchers.local_affine import filter_matches
+from oma_features.geometry.local_affine import filter_matches
 from oma_features.matchers.nearest import mutual_neighbours
 from oma_features.zoo.extractors import Extractor
 

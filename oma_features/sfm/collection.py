@@ -41,6 +41,7 @@ class Collection:
         self.unreadable = dict(unreadable)
         self.computed = Counter[str]()  # What this run could not take from the store.
         self.picture: Callable[[Photo, int], Picture] = lru_cache(2 * BLOCK)(self.decoded)
+        self.prepared = lru_cache(2 * BLOCK)(lambda photo, turn: chain.prepare(self.picture(photo, turn)))
         self.features: Callable[[Photo, int], Features] = lru_cache(2 * BLOCK)(self.stored_features)
         self.scout: Callable[[Photo, int], Features] = lru_cache(8 * BLOCK)(partial(self.stored_features, small=True))
         numerics = str(chain.extractor.compute_dtype)
@@ -92,7 +93,7 @@ class Collection:
         (first, turn0), (second, turn1) = ((self.photos[i], self.turns[i]) for i in pair)
 
         def match() -> Arrays:
-            pictures = self.picture(first, turn0), self.picture(second, turn1)
+            pictures = self.prepared(first, turn0), self.prepared(second, turn1)
             features = self.features(first, turn0), self.features(second, turn1)
             return to_arrays(turned_back(self.chain.match(*pictures, *features), turn0, turn1))
 

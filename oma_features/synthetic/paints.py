@@ -28,7 +28,9 @@ class Paint:
         if self.shifts is not None:
             facing = np.abs(hits.normals).argmax(1)[:, None]
             side = 2 * facing + (np.take_along_axis(hits.normals, facing, 1) > 0)
-            uv = np.take_along_axis(hits.points, (facing + [1, 2]) % 3, 1) / self.span + self.shifts[side[:, 0]]
+            uv = (
+                np.take_along_axis(hits.points, (facing + np.arange(1, 3)) % 3, 1) / self.span + self.shifts[side[:, 0]]
+            )
         while len(texture) > max(64, 1.5 * self.span * pixels_across):  # Finer detail would alias.
             texture = cv2.resize(texture, None, fx=0.5, fy=0.5, interpolation=cv2.INTER_AREA)
         texels = read_texture(texture, uv.astype(np.float32)).astype(np.float32)

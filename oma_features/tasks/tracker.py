@@ -15,7 +15,7 @@ from torch.nn import functional as F
 
 from oma_features.core.errors import InputError
 from oma_features.core.images import MAX_SIZE, ImageLike, Picture, load_picture
-from oma_features.matchers.alignment import RADIUS, align
+from oma_features.geometry.alignment import RADIUS, align
 from oma_features.tasks.search import DescriptorLike, Search, as_descriptor, as_points, cosines
 
 MIN_SIDE = 32

@@ -1,5 +1,7 @@
 """What dense matchers are trained towards."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -11,10 +13,33 @@ from oma_features.zoo.dense import DenseMatcher
 CLOSE_PX, EXACT_PX = 2.0, 0.7
 
 
-class DenseObjective:
-    """Supervises each stage of a `MaskedDenseMatcher`."""
+class MaskedFlowObjective:
+    """OMa's fine-tuning, for any dense matcher: the endpoint error where the partner shows the object, and the
+    cross-entropy of the covisibility everywhere."""
 
-    trains, reads = MaskedDenseMatcher, PairBatch
+    trains: type[DenseMatcher] = DenseMatcher
+    reads = PairBatch
+
+    def losses(self, model: Any, batch: PairBatch, step: int) -> dict[str, Tensor]:
+        xy, logits = both_ways(model, batch)
+        truth, shown, _ = shrunk_truth(batch, xy)
+        error = (distance(xy, truth) * shown).sum() / shown.sum().clamp(min=1)
+        return {"flow": error, "covisibility": cross_entropy(logits[:, :1], shown).mean()}
+
+    def score(self, model: DenseMatcher, batch: PairBatch) -> float:
+        """The F-score of the certain pixels, as a guess at those that both views show, each right within 2 px."""
+        with model.autocast():
+            xy, logits = both_ways(model, batch)
+        truth, shown, inside = shrunk_truth(batch, xy)
+        certain = inside * (logits[:, :1] > 0)
+        right = certain * shown * (distance(xy, truth) < CLOSE_PX)
+        return float((2 * right.sum((1, 2, 3)) / (certain + shown).sum((1, 2, 3)).clamp(min=1)).mean())
+
+
+class DenseObjective(MaskedFlowObjective):
+    """Supervises each stage of a `MaskedDenseMatcher`, and makes its certainty the chance of being within 2 px."""
+
+    trains = MaskedDenseMatcher
 
     def losses(self, model: MaskedDenseMatcher, batch: PairBatch, step: int) -> dict[str, Tensor]:
         sides = [model.encode(*each) for each in zip(batch.images.chunk(2), batch.masks.chunk(2), strict=True)]
@@ -45,19 +70,13 @@ class DenseObjective:
         losses["certainty"] = mean(cross_entropy(logits, outcomes), inside)
         return losses
 
-    def score(self, model: DenseMatcher, batch: PairBatch) -> float:
-        """The F-score of the certain pixels, as a guess at those that both views show, each right within 2 px."""
-        with torch.autocast("cpu", torch.bfloat16):
-            sides = [model.encode(*each) for each in zip(batch.images.chunk(2), batch.masks.chunk(2), strict=True)]
-            xy, logits = (torch.cat(each) for each in zip(*model.estimate(*sides), strict=True))
-        truth, shown, inside = shrunk_truth(batch, xy)
-        certain = inside * (logits[:, :1] > 0)
-        right = certain * shown * (distance(xy, truth) < CLOSE_PX)
-        return float((2 * right.sum((1, 2, 3)) / (certain + shown).sum((1, 2, 3)).clamp(min=1)).mean())
+
+def both_ways(model: DenseMatcher, batch: PairBatch) -> Warp:
+    return Warp(*(torch.cat(each) for each in zip(*model(*batch.images.chunk(2), *batch.masks.chunk(2)), strict=True)))
 
 
 def shrunk_truth(batch: PairBatch, like: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """At the middles of a map's cells: the true warp, whether the partner shows them, and whether the mask holds them."""
+    """At the middles of a map's cells: the true warp, whether the partner shows them, and whether they are masked in."""
     warps, visible, masks = (
         F.interpolate(each, like.shape[2:], mode="bilinear") for each in (batch.warps, batch.visible, batch.masks)
     )

@@ -18,6 +18,7 @@ KINDS = {
     "adapted-photos": "oma_features.training.adaptation:AdaptedPhotos",
     "posed-pairs": "oma_features.training.posed:PosedPairs",
     "object-pairs": "oma_features.training.objects:ObjectPairs",
+    "masked-flow": "oma_features.training.dense_objectives:MaskedFlowObjective",
     "dense": "oma_features.training.dense_objectives:DenseObjective",
     "keypoints": "oma_features.training.objectives:KeypointObjective",
     "taught": "oma_features.training.distillation:TaughtObjective",

@@ -1,22 +1,129 @@
-"""The base class of dense matchers."""
+"""The base class of dense matchers. Cropping, masking, sampling matches and mapping back happen here, once."""
 
 from collections.abc import Sequence
-from typing import ClassVar, NamedTuple
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
+import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from oma_features.core.errors import InputError
+from oma_features.core.images import MAX_SIZE, ImageLike, MaskLike, Picture, load_picture
+from oma_features.core.types import Flow, Matches
+from oma_features.zoo.crops import Crop, crop_to_mask
 from oma_features.zoo.fast import Accelerated
 from oma_features.zoo.matchers import ImageMatcher
+from oma_features.zoo.sampling import Field, anchors_of, sample_matches
 
 
 class Warp(NamedTuple):
-    xy: Tensor
-    logits: Tensor
+    """Maps (B, C, h, w) that tile one image of each pair."""
+
+    xy: Tensor  # Where the middle of each cell lies, in the other image's pixels.
+    logits: Tensor  # The first channel is the certainty's. Any others are the model's own.
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Encoded(Picture):
+    """A picture that one dense matcher has encoded. Pass it in place of the image and its mask."""
+
+    crop: Crop
+    encoding: Any
+    anchors: np.ndarray  # (N, 2): where its matches start, in every pair, so that they link up into tracks.
+    made_by: "DenseMatcher"
+    made_for: np.ndarray | None  # The mask.
 
 
 class DenseMatcher(ImageMatcher, Accelerated):
-    stride: ClassVar[int] = 1
+    """Matches every pixel of two images, or of their masks. A subclass supplies `encode` and `estimate`."""
+
+    kind = "dense matcher"
+    stride: ClassVar[int] = 1  # The sides of what it is given are multiples of this.
+    sides: tuple[int, int]  # The least and the most of the root of a crop's area.
+    threshold = 0.5  # The certainty that a match needs.
+
+    def encode(self, images: Tensor, masks: Tensor) -> Any:
+        """Whatever `estimate` needs of RGB images (B, 3, H, W) in [0, 1], with masks (B, 1, H, W) of 0 and 1."""
+        raise NotImplementedError
+
+    def estimate(self, first: Any, second: Any) -> tuple[Warp, Warp]:
+        """From the first images to the second, and back."""
+        raise NotImplementedError
+
+    def forward(
+        self, images0: Tensor, images1: Tensor, masks0: Tensor | None = None, masks1: Tensor | None = None
+    ) -> tuple[Warp, Warp]:
+        """Two batches (B, 3, H, W) in [0, 1] and their masks (B, [1,] H, W), uncropped, with gradients."""
+        encodings = []
+        for images, masks in ((images0, masks0), (images1, masks1)):
+            sides = images.shape[2:]
+            if images.shape[:2] != (len(images0), 3) or len(sides) != 2 or any(s % self.stride for s in sides):
+                raise InputError(
+                    f"Batches are (B, 3, H, W) with sides in steps of {self.stride}, not {list(images.shape)}"
+                )
+            masks = torch.ones_like(images[:, :1]) if masks is None else masks.reshape(-1, 1, *sides).to(images)
+            encodings.append(self.encode(images, masks))
+        return self.estimate(*encodings)
+
+    @torch.no_grad()
+    def prepare(self, image: ImageLike, mask: MaskLike | None = None, max_size: int | None = MAX_SIZE) -> Encoded:
+        """Encode an image once, for any number of calls to `match` and `flow` while the weights stay the same."""
+        picture = load_picture(image, mask, max_size)
+        if isinstance(picture, Encoded) and picture.made_by is self and picture.made_for is picture.mask:
+            return picture
+        crop = crop_to_mask(picture, self.sides, self.stride)
+        masks = torch.from_numpy(crop.mask).to(self.device, torch.float32)[None, None]
+        with self.autocast():
+            encoding = self.encode(load_picture(crop.pixels, max_size=None).tensor(self.device), masks)
+        plain = {each.name: getattr(picture, each.name) for each in fields(Picture)}
+        anchors = anchors_of(picture, crop)
+        return Encoded(**plain, crop=crop, encoding=encoding, anchors=anchors, made_by=self, made_for=picture.mask)
+
+    def flow(
+        self,
+        image0: ImageLike,
+        image1: ImageLike,
+        mask0: MaskLike | None = None,
+        mask1: MaskLike | None = None,
+        max_size: int | None = MAX_SIZE,
+    ) -> Flow:
+        """Flow and certainty both ways, at the images' own sizes."""
+        sides = self.prepare(image0, mask0, max_size), self.prepare(image1, mask1, max_size)
+        forward, backward = (torch.from_numpy(f.whole()).to(self.device).permute(2, 0, 1) for f in self.fields(*sides))
+        return Flow(forward[:2], backward[:2], forward[2], backward[2])
+
+    def match(
+        self,
+        image0: ImageLike,
+        image1: ImageLike,
+        mask0: MaskLike | None = None,
+        mask1: MaskLike | None = None,
+        max_size: int | None = MAX_SIZE,
+    ) -> Matches:
+        """Certain matches that agree both ways, spread evenly, with both ends inside the masks, and with `affines`."""
+        sides = self.prepare(image0, mask0, max_size), self.prepare(image1, mask1, max_size)
+        return sample_matches(self.fields(*sides), [side.anchors for side in sides], self.threshold).to(self.device)
+
+    @torch.no_grad()
+    def fields(self, first: Encoded, second: Encoded) -> list[Field]:
+        with self.autocast():
+            warps = self.estimate(first.encoding, second.encoding)
+        possible = all(side.crop.mask.any() and not side.blank for side in (first, second))
+        found = []
+        for warp, own, other in zip(warps, (first, second), (second, first), strict=True):
+            size = own.crop.mask.shape
+            xy, logits = (
+                resampled(warp.xy.float(), size),
+                F.interpolate(warp.logits[:, :1].float(), size, mode="bilinear"),
+            )
+            maps = torch.cat([xy, possible * logits.sigmoid()], 1)[0].permute(1, 2, 0).cpu().contiguous().numpy()
+            found.append(Field(own, own.crop, other.crop, maps))
+        return found
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.compute_dtype == torch.bfloat16)
 
 
 def read_at(maps: Tensor, xy: Tensor, size: Sequence[int], outside: str = "border") -> Tensor:
@@ -25,10 +132,8 @@ def read_at(maps: Tensor, xy: Tensor, size: Sequence[int], outside: str = "borde
     return F.grid_sample(maps, grid, padding_mode=outside, align_corners=False)
 
 
-def resampled(maps: Tensor, size: Sequence[int], *, extend: bool = False) -> Tensor:
-    """Bilinearly. To `extend`, enlarge by a whole factor, and carry slopes on past the outer cells' middles."""
-    if not extend:
-        return F.interpolate(maps, list(size), mode="bilinear")
+def resampled(maps: Tensor, size: Sequence[int]) -> Tensor:
+    """Enlarge by a whole factor, bilinearly, carrying slopes on past the middles of the outer cells."""
     factor = size[0] // maps.shape[2]
     maps = 2 * F.pad(maps, (1,) * 4, mode="replicate") - F.pad(maps, (1,) * 4, mode="reflect")
     return F.interpolate(maps, scale_factor=float(factor), mode="bilinear")[..., factor:-factor, factor:-factor]

@@ -34,6 +34,7 @@ BUILT_IN = {
     "dinov2": "oma_features.descriptors.dinov2:DINOv2",
     "nearest": "oma_features.matchers.nearest:NearestMatcher",
     "dense": "oma_features.matchers.dense.model:MaskedDenseMatcher",
+    "ufm": "oma_features.matchers.ufm:UFM",
     "adalam": "oma_features.matchers.adalam:AdaLAM",
     "lightglue": "oma_features.matchers.lightglue:LightGlue",
     "loftr": "oma_features.matchers.loftr:LoFTR",

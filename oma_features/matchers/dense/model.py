@@ -21,6 +21,7 @@ from oma_features.zoo.layers import cell_centres
 
 CITATION = "After Jelinek et al.'s OMa, which fine-tunes a dense matcher on masked objects; the network is our own"
 TOKEN, CELL, STEP = 16, 8, 4  # The pixels that the three stages' maps stand for.
+LARGEST = 768  # Time and memory grow with the fourth power of the side.
 DEPTHS = (6, 9)  # The blocks of DINOv2 that are read.
 WIDTH, WIDE, TOKEN_WIDTH, DESCRIPTOR = 64, 96, 192, 64
 
@@ -46,7 +47,10 @@ class Draft(NamedTuple):
 
 
 class MaskedDenseMatcher(DenseMatcher):
-    """`rounds` is how often the last stage corrects the warp. `pretrained="backbone"` loads DINOv2 alone."""
+    """Each image is cropped to its mask, and resized so that the root of its area is from `min_side` to `max_side`.
+
+    `rounds` is how often the last stage corrects the warp. `pretrained="backbone"` loads DINOv2 alone.
+    """
 
     family = "dense"
     checkpoints = (shipped("dense.oma", CITATION),)
@@ -57,13 +61,20 @@ class MaskedDenseMatcher(DenseMatcher):
         *,
         pretrained: bool | Literal["backbone"] = True,
         rounds: int = 2,
+        min_side: int = 224,
+        max_side: int = 384,
+        threshold: float = 0.5,
         precision: str = "auto",
         weights: PathLike | None = None,
     ) -> None:
-        if not (isinstance(rounds, int) and rounds >= 1):
-            raise InputError(f"rounds is a whole number from 1, not {rounds!r}")
-        super().__init__(rounds=rounds, precision=precision)
-        self.rounds = rounds
+        if (
+            not all(type(n) is int for n in (rounds, min_side, max_side))
+            or rounds < 1
+            or not 64 <= min_side <= max_side <= LARGEST
+        ):
+            raise InputError(f"Give rounds from 1, and 64 <= min_side <= max_side <= {LARGEST}, all whole numbers")
+        super().__init__(rounds=rounds, min_side=min_side, max_side=max_side, threshold=threshold, precision=precision)
+        self.rounds, self.sides, self.threshold = rounds, (min_side, max_side), threshold
         self.backbone = Backbone("small", bool(pretrained), weights)
         self.backbone.net.set_attn_implementation("eager")  # As in `search.attend`.
         self.foundation = self.backbone.digest
@@ -93,7 +104,7 @@ class MaskedDenseMatcher(DenseMatcher):
         cover = F.avg_pool2d(masks, TOKEN)
         count = max(1, int((cover > 0).sum((1, 2, 3)).max()))  # In a batch, smaller objects take some background.
         rows = cover.flatten(1).argsort(descending=True, stable=True)[:, :count]
-        patches = resampled(images, [self.backbone.patch * side for side in cover.shape[2:]])
+        patches = F.interpolate(images, [self.backbone.patch * side for side in cover.shape[2:]], mode="bilinear")
         borrowed = torch.cat([normalised(each) for each in self.backbone.chosen_tokens(patches, rows, DEPTHS)], 2)
         tokens = self.from_backbone(borrowed) + take(as_tokens(self.from_cells(cells)), rows)
         return Encoding(pixels, details, cells, as_tokens(F.avg_pool2d(masks, CELL)), tokens, rows)
@@ -164,7 +175,7 @@ class MaskedDenseMatcher(DenseMatcher):
         """One round of the third stage, both ways."""
         corrected, cues = [], self.cues(sides, drafts, warps)
         for own, other, draft, warp, cue in zip(sides, sides[::-1], drafts, warps, cues, strict=True):
-            xy = resampled(warp.xy.detach(), own.pixels.shape[2:], extend=True)
+            xy = resampled(warp.xy.detach(), own.pixels.shape[2:])
             drawn = read_at(other.pixels, xy, other.pixels.shape[2:], "zeros")
             details = self.details(drawn.contiguous(memory_format=torch.channels_last))
             outputs = self.corrector(own.details, details, as_map(cue, warp.xy).permute(0, 2, 3, 1), draft.state)
@@ -209,7 +220,7 @@ def in_pixels(xy: Tensor) -> Tensor:
 
 
 def finer(maps: Tensor) -> Tensor:
-    return resampled(maps, [2 * side for side in maps.shape[2:]], extend=True)
+    return resampled(maps, [2 * side for side in maps.shape[2:]])
 
 
 def bend(xy: Tensor, reach: int) -> Tensor:

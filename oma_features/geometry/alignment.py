@@ -3,7 +3,7 @@
 import numba
 import numpy as np
 
-from oma_features.matchers.local_affine import plausible
+from oma_features.geometry.local_affine import plausible
 
 RADIUS = 7
 ITERATIONS = 10
