@@ -39,7 +39,15 @@ class View:
 
     def undistorted(self, xy: np.ndarray) -> np.ndarray:
         """Where our points would lie in COLMAP's frame for an ideal pinhole with this camera's `K`."""
-        return self.camera.cam_from_img(self.to_colmap(xy)) * self.K.diagonal()[:2] + self.K[:2, 2]
+        return self.rays(xy) * self.K.diagonal()[:2] + self.K[:2, 2]
+
+    def rays(self, xy: np.ndarray) -> np.ndarray:
+        """Our points (N, 2) on the camera's plane at depth 1."""
+        return self.camera.cam_from_img(self.to_colmap(xy))
+
+    def pixels(self, xyz: np.ndarray) -> np.ndarray:
+        """Points (N, 3) of the camera's frame in our pixels. NaN for those behind it."""
+        return (self.camera.img_from_cam(xyz) - self.to_colmap(np.zeros(2))) @ STORED_AXES[self.photo.orientation]
 
     @property
     def K(self) -> np.ndarray:

@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from oma_features.matchers.dense.model import CELL, MaskedDenseMatcher
 from oma_features.training.data import PairBatch
-from oma_features.zoo.dense import DenseMatcher
+from oma_features.zoo.dense import DenseMatcher, Warp
 
 CLOSE_PX, EXACT_PX = 2.0, 0.7
 
@@ -76,7 +76,7 @@ def both_ways(model: DenseMatcher, batch: PairBatch) -> Warp:
 
 
 def shrunk_truth(batch: PairBatch, like: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """At the middles of a map's cells: the true warp, whether the partner shows them, and whether they are masked in."""
+    """At the middles of a map's cells: the true warp, whether the partner shows them, and the mask."""
     warps, visible, masks = (
         F.interpolate(each, like.shape[2:], mode="bilinear") for each in (batch.warps, batch.visible, batch.masks)
     )

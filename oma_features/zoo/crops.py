@@ -1,6 +1,7 @@
 """The part of a picture that a dense matcher looks at."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import cv2
 import numpy as np
@@ -8,6 +9,28 @@ import numpy as np
 from oma_features.core.images import Picture
 
 MARGIN = 0.04  # Around the mask's box, as a share of its mean side.
+
+
+class Foreground(Picture):
+    """A picture whose background has no say in the alignment of patches."""
+
+    @cached_property
+    def grey(self) -> np.ndarray:
+        """The object's shades go on smoothly past its edge: black would add an outline, which slides as it turns."""
+        grey = super().grey
+        if self.mask is None:
+            return grey
+        inside = cv2.erode(working_mask(self) // 255, np.ones((3, 3), np.uint8)).astype(np.float32)
+        layers, total = np.dstack([grey * inside, inside]), np.zeros((*grey.shape, 2), np.float32)
+        for weight, reach in ((1, 5), (1e-2, 11), (1e-4, 31)):
+            total += weight * (layers := cv2.blur(layers, (reach, reach)))
+        return np.where(inside > 0, grey, total[..., 0] / (total[..., 1] + 1e-9))
+
+
+def working_mask(picture: Picture) -> np.ndarray:
+    """How much of each working pixel the mask covers, of 255."""
+    size = np.array(picture.pixels.shape[1::-1])
+    return np.full(size[::-1], 255, np.uint8) if picture.mask is None else resized(picture.mask * np.uint8(255), size)
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,8 +55,7 @@ class Crop:
 
 def crop_to_mask(picture: Picture, sides: tuple[int, int], stride: int) -> Crop:
     """The mask's box in whole strides, resized so that the root of its area is within `sides`."""
-    size = np.array(picture.pixels.shape[1::-1])
-    mask = np.full(size[::-1], 255, np.uint8) if picture.mask is None else resized(picture.mask * np.uint8(255), size)
+    size, mask = np.array(picture.pixels.shape[1::-1]), working_mask(picture)
     box = np.array(cv2.boundingRect(mask) if mask.any() else (0, 0, *size))
     margin = int(MARGIN * box[2:].prod() ** 0.5) + 1
     start, end = np.maximum(box[:2] - margin, 0), np.minimum(box[:2] + box[2:] + margin, size)

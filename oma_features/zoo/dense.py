@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
+from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from torch.nn import functional as F
 from oma_features.core.errors import InputError
 from oma_features.core.images import MAX_SIZE, ImageLike, MaskLike, Picture, load_picture
 from oma_features.core.types import Flow, Matches
-from oma_features.zoo.crops import Crop, crop_to_mask
+from oma_features.zoo.crops import Crop, Foreground, crop_to_mask
 from oma_features.zoo.fast import Accelerated
 from oma_features.zoo.matchers import ImageMatcher
 from oma_features.zoo.sampling import Field, anchors_of, sample_matches
@@ -26,14 +27,18 @@ class Warp(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Encoded(Picture):
+class Encoded(Foreground):
     """A picture that one dense matcher has encoded. Pass it in place of the image and its mask."""
 
     crop: Crop
     encoding: Any
-    anchors: np.ndarray  # (N, 2): where its matches start, in every pair, so that they link up into tracks.
     made_by: "DenseMatcher"
     made_for: np.ndarray | None  # The mask.
+
+    @cached_property
+    def anchors(self) -> np.ndarray:
+        """(N, 2): where its matches start, in every pair, so that they link up into tracks."""
+        return anchors_of(self, self.crop)
 
 
 class DenseMatcher(ImageMatcher, Accelerated):
@@ -78,8 +83,7 @@ class DenseMatcher(ImageMatcher, Accelerated):
         with self.autocast():
             encoding = self.encode(load_picture(crop.pixels, max_size=None).tensor(self.device), masks)
         plain = {each.name: getattr(picture, each.name) for each in fields(Picture)}
-        anchors = anchors_of(picture, crop)
-        return Encoded(**plain, crop=crop, encoding=encoding, anchors=anchors, made_by=self, made_for=picture.mask)
+        return Encoded(**plain, crop=crop, encoding=encoding, made_by=self, made_for=picture.mask)
 
     def flow(
         self,
@@ -114,13 +118,16 @@ class DenseMatcher(ImageMatcher, Accelerated):
         found = []
         for warp, own, other in zip(warps, (first, second), (second, first), strict=True):
             size = own.crop.mask.shape
-            xy, logits = (
-                resampled(warp.xy.float(), size),
-                F.interpolate(warp.logits[:, :1].float(), size, mode="bilinear"),
-            )
-            maps = torch.cat([xy, possible * logits.sigmoid()], 1)[0].permute(1, 2, 0).cpu().contiguous().numpy()
+            certainty = F.interpolate(warp.logits[:, :1].float(), size, mode="bilinear").sigmoid()
+            maps = torch.cat([resampled(warp.xy.float(), size), possible * certainty], 1)[0].cpu().contiguous().numpy()
             found.append(Field(own, own.crop, other.crop, maps))
         return found
+
+    def gist(self, picture: Encoded) -> Tensor:
+        """A few unit vectors (N, D). Pictures whose vectors find close partners in each other are worth matching."""
+        crop = picture.crop
+        small = F.adaptive_avg_pool2d(load_picture(crop.pixels * crop.mask[..., None]).tensor(self.device), 16)
+        return F.normalize(F.unfold(small - small.mean(), 4, stride=2)[0].T, dim=1)
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.compute_dtype == torch.bfloat16)

@@ -14,12 +14,13 @@ from oma_features.geometry.alignment import align
 from oma_features.zoo.crops import Crop
 
 # In pixels of the crops.
-SPACING_PX = 7
-EDGE_PX = 2  # Anchors keep this far from the mask's edge, where an outline would pass for a corner.
+SPACING_PX = 6
+EDGE_PX = 2  # Anchors keep this far from the mask's edge.
 ROUND_TRIP_PX = 1.5
 MAX_CORRECTION_PX = 1.5
 MIN_CORRELATION = 0.85
-MAX_ERROR_PX = 0.5
+MAX_ERROR_PX = 0.3  # A patch that promises less is no better than the network.
+EVEN_ODDS_PX = 2.2  # The typical error at a certainty of one half. It falls with the root of the odds.
 ENOUGH_ALIGNED = 10**6
 MIN_MATCHES = 8
 
@@ -30,13 +31,13 @@ class Field(NamedTuple):
     picture: Picture
     crop: Crop
     partner: Crop
-    maps: np.ndarray  # (h, w, 3) for each pixel of `crop`: its place in `partner`, and the certainty
+    maps: np.ndarray  # (3, h, w) for each pixel of `crop`: its place in `partner`, and the certainty
 
     def at(self, xy: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For points (N, 2) of the image: their places in the other image, and the certainties."""
         where = self.crop.from_image(xy).T[::-1]
-        read = np.stack([map_coordinates(self.maps[..., i], where, order=1, mode="nearest") for i in range(3)], 1)
-        return self.partner.to_image(read[:, :2]), read[:, 2]
+        x, y, certainty = (map_coordinates(each, where, order=1, mode="nearest") for each in self.maps)
+        return self.partner.to_image(np.column_stack([x, y])), certainty
 
     def affines(self, xy: np.ndarray) -> np.ndarray:
         steps = np.diag(3 * self.crop.zoom)
@@ -44,9 +45,19 @@ class Field(NamedTuple):
 
     def whole(self) -> np.ndarray:
         """(H, W, 3): the image's flow and certainty."""
-        places = np.moveaxis(np.indices(self.maps.shape[:2], np.float32)[::-1], 0, 2)
-        flow = self.partner.to_image(self.maps[..., :2]) - self.crop.to_image(places)
-        return self.crop.pasted(np.dstack([flow, self.maps[..., 2]]), self.picture)
+        places = np.dstack(np.indices(self.crop.mask.shape, np.float32)[::-1])
+        flow = self.partner.to_image(np.dstack(self.maps[:2])) - self.crop.to_image(places)
+        return self.crop.pasted(np.dstack([flow, self.maps[2]]), self.picture)
+
+
+class Followed(NamedTuple):
+    """Some of an image's points, found in another."""
+
+    rows: np.ndarray
+    ends: np.ndarray
+    affines: np.ndarray
+    errors: np.ndarray  # About how far off each end may be, in its image's pixels.
+    aligned: np.ndarray  # Whether its patch confirmed and sharpened it.
 
 
 def anchors_of(picture: Picture, crop: Crop) -> np.ndarray:
@@ -63,35 +74,59 @@ def anchors_of(picture: Picture, crop: Crop) -> np.ndarray:
 
 def sample_matches(fields: Sequence[Field], anchors: Sequence[np.ndarray], threshold: float) -> Matches:
     """Each image's anchors, carried to the other. The most precise come first."""
-    xy0, xy1, affines, scores = follow(fields[0], fields[1], anchors[0], threshold)
-    starts, ends, inverses, others = follow(fields[1], fields[0], anchors[1], threshold)
-    columns = (xy0, ends), (xy1, starts), (scores, others), (affines, np.linalg.inv(inverses))
-    xy0, xy1, scores, affines = (np.concatenate(column, dtype=np.float32) for column in columns)
-    rows = np.argsort(-scores, kind="stable")
-    if (scores > 1).sum() >= ENOUGH_ALIGNED:
-        rows = rows[scores[rows] > 1]
-    rows = rows[: 0 if len(rows) < MIN_MATCHES else None]
-    tensors = [torch.from_numpy(column[rows]) for column in (xy0, xy1, scores, affines)]
-    return Matches(*tensors[:3], fields[0].picture.size, fields[1].picture.size, affines=tensors[3])
+    there, back = (
+        follow(fields[0], fields[1], anchors[0], threshold),
+        follow(fields[1], fields[0], anchors[1], threshold),
+    )
+    columns = [
+        (anchors[0][there.rows], back.ends),
+        (there.ends, anchors[1][back.rows]),
+        (1 / (1 + there.errors / fields[1].crop.zoom.mean()), 1 / (1 + back.errors / fields[0].crop.zoom.mean())),
+        (there.affines, np.linalg.inv(back.affines)),
+    ]
+    xy0, xy1, scores, affines = (torch.from_numpy(np.concatenate(column, dtype=np.float32)) for column in columns)
+    matches = Matches(xy0, xy1, scores, fields[0].picture.size, fields[1].picture.size, affines=affines)
+    if (aligned := np.append(there.aligned, back.aligned)).sum() >= ENOUGH_ALIGNED:
+        matches = matches[aligned]
+    return matches[matches.scores.argsort(descending=True, stable=True)][: 0 if len(matches) < MIN_MATCHES else None]
 
 
-def follow(field: Field, back: Field, starts: np.ndarray, threshold: float) -> tuple[np.ndarray, ...]:
-    """The points whose warp is certain and leads back, with their ends, affine maps and scores."""
+def follow(field: Field, back: Field, starts: np.ndarray, threshold: float) -> Followed:
+    """The points whose warp is certain and leads back, and ends inside the other mask."""
     own, other = field.picture, back.picture
     ends, certainty = field.at(starts)
     returned, certainty_back = back.at(ends)
     certainty, affines = np.minimum(certainty, certainty_back), field.affines(starts)
     closed = np.linalg.norm((returned - starts) / field.crop.zoom, axis=1) < ROUND_TRIP_PX
-    kept = closed & (certainty > threshold) & (np.linalg.det(affines) > 0)
-    starts, ends, affines, certainty = starts[kept], ends[kept], affines[kept], certainty[kept]
-
-    scaling = other.zoom[:, None] / own.zoom
-    found, maps, correlations, errors = align(
-        own.grey, other.grey, own.to_working(starts), other.to_working(ends), affines / scaling
+    rows = np.flatnonzero(closed & (certainty > threshold) & (np.linalg.det(affines) > 0) & own.allows(starts))
+    pixel = back.crop.zoom.mean()
+    guess = Followed(
+        rows, ends[rows], affines[rows], pixel * expected_error(certainty[rows]), np.zeros(len(rows), bool)
     )
-    found = other.to_image(found)
-    near = np.linalg.norm((found - ends) / back.crop.zoom, axis=1) < MAX_CORRECTION_PX
-    aligned = near & (correlations > MIN_CORRELATION) & (errors < MAX_ERROR_PX)
-    ends[aligned], affines[aligned] = found[aligned], maps[aligned] * scaling
-    kept = own.allows(starts) & other.allows(ends)
-    return starts[kept], ends[kept], affines[kept], (certainty + aligned)[kept]
+    return sharpened(guess, starts, own, other, MAX_CORRECTION_PX * pixel)
+
+
+def expected_error(certainty: np.ndarray) -> np.ndarray:
+    """In the crops' pixels."""
+    return EVEN_ODDS_PX * np.sqrt((1.005 - certainty) / (certainty + 1e-3))
+
+
+def sharpened(guess: Followed, starts: np.ndarray, own: Picture, other: Picture, reach: float) -> Followed:
+    """Move the ends whose patches align within `reach`, and drop those outside the mask."""
+    scaling = other.zoom[:, None] / own.zoom
+    start, end = own.to_working(starts[guess.rows]), other.to_working(guess.ends)
+    ends, affines, correlations, errors = align(own.grey, other.grey, start, end, guess.affines / scaling)
+    ends, affines = other.to_image(ends), affines * scaling
+    aligned = (np.linalg.norm(ends - guess.ends, axis=1) < reach) & (correlations > MIN_CORRELATION)
+    aligned &= errors < MAX_ERROR_PX
+    errors = errors * (1 + errors) * other.zoom.mean()
+    share = (aligned * guess.errors**2 / (guess.errors**2 + errors**2)).astype(np.float32)
+    found = Followed(
+        guess.rows,
+        guess.ends + share[:, None] * (ends - guess.ends),
+        np.where(aligned[:, None, None], affines, guess.affines),
+        guess.errors * np.sqrt(1 - share),
+        aligned,
+    )
+    inside = other.allows(found.ends)
+    return Followed(*(column[inside] for column in found))

@@ -16,7 +16,7 @@ from oma_features.matchers.dense.search import Block, normalised, rotary_turns
 from oma_features.matchers.dense.smoothing import Smoother, applied, inverse, peaks_near
 from oma_features.zoo.backbones import STOCK, Backbone
 from oma_features.zoo.checkpoints import Checkpoint, shipped
-from oma_features.zoo.dense import DenseMatcher, Warp, read_at, resampled
+from oma_features.zoo.dense import DenseMatcher, Encoded, Warp, read_at, resampled
 from oma_features.zoo.layers import cell_centres
 
 CITATION = "After Jelinek et al.'s OMa, which fine-tunes a dense matcher on masked objects; the network is our own"
@@ -67,11 +67,8 @@ class MaskedDenseMatcher(DenseMatcher):
         precision: str = "auto",
         weights: PathLike | None = None,
     ) -> None:
-        if (
-            not all(type(n) is int for n in (rounds, min_side, max_side))
-            or rounds < 1
-            or not 64 <= min_side <= max_side <= LARGEST
-        ):
+        whole = all(type(number) is int for number in (rounds, min_side, max_side))
+        if not (whole and rounds >= 1 and 64 <= min_side <= max_side <= LARGEST):
             raise InputError(f"Give rounds from 1, and 64 <= min_side <= max_side <= {LARGEST}, all whole numbers")
         super().__init__(rounds=rounds, min_side=min_side, max_side=max_side, threshold=threshold, precision=precision)
         self.rounds, self.sides, self.threshold = rounds, (min_side, max_side), threshold
@@ -116,6 +113,9 @@ class MaskedDenseMatcher(DenseMatcher):
         for _ in range(self.rounds):
             warps = self.correct(sides, drafts, warps)
         return warps[0], warps[1]
+
+    def gist(self, picture: Encoded) -> Tensor:
+        return F.normalize(picture.encoding.tokens[0].float(), dim=1)
 
     def draft(self, sides: Sequence[Encoding]) -> list[Draft]:
         """The first two stages, both ways."""
