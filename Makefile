@@ -4,12 +4,12 @@ BIN := .venv/bin
 READY := .venv/.ready
 PEER_WEIGHTS := .venv/peer-weights
 
-.PHONY: demo test benchmark peer-weights
+.PHONY: demo test benchmark peer-weights browser
 
 demo: $(READY)
 	$(BIN)/oma $(if $(IMAGES),reconstruct "$(patsubst ~/%,$(HOME)/%,$(IMAGES))",demo) --out "$(OUT)"
 
-test: $(READY) peer-weights
+test: $(READY) peer-weights browser
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports
@@ -22,6 +22,10 @@ benchmark: $(READY) peer-weights
 # If this fails, the tests that need these weights are skipped, and say so.
 peer-weights: $(READY)
 	-test -d $(PEER_WEIGHTS) || $(BIN)/python -m tests.peer_weights $(PEER_WEIGHTS)
+
+# The same holds for the browser in which the report is tested.
+browser: $(READY)
+	-$(BIN)/python -m tests.browser
 
 $(READY): pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv

@@ -77,6 +77,7 @@ def site(tmp_path_factory):
 
 def test_the_wheel_carries_weights_and_recipes(site):
     assert (site / "oma_features/py.typed").exists()
+    assert (site / "oma_features/viz/report/page.html").exists()
     assert sum(path.stat().st_size for path in site.rglob("*.safetensors")) < 40e6
     code = """
 import sys

@@ -7,6 +7,8 @@ SHOWN = 10  # Images left out; summary.json has all.
 
 
 def scene_text(folder: Path, summary: dict[str, Any]) -> str:
+    from oma_features.pipelines.outputs import report_path
+
     counts, left_out = summary["counts"], summary["left_out"]
     lines = [f"Posed {counts['posed']} of {counts['images']} images in {summary['seconds']['total']:.1f} s."]
     lines += [
@@ -17,7 +19,7 @@ def scene_text(folder: Path, summary: dict[str, Any]) -> str:
     lines += [f"  Left out {name}: {reason}" for name, reason in list(left_out.items())[:SHOWN]]
     if len(left_out) > SHOWN:
         lines.append(f"  And {len(left_out) - SHOWN} more: see {folder / 'summary.json'}")
-    return "\n".join([*lines, f"The result is in {folder.resolve()}; open points.ply to see the cloud."])
+    return "\n".join([*lines, f"The result is in {folder.resolve()}; open {report_path(folder).name} to see it."])
 
 
 def models_table(models: list[dict[str, Any]]) -> str:

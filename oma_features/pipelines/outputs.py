@@ -1,6 +1,7 @@
 """The output folder of a reconstruction. New results are staged, and replace the old only once they are whole."""
 
 import json
+import logging
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,9 +10,12 @@ from pathlib import Path
 from oma_features.core.errors import InputError
 from oma_features.core.files import exclusive
 
+log = logging.getLogger(__name__)
+
 GENERATOR = "oma_features"
 FORMAT_VERSION = 1
 RESULTS = ("summary.json", "sparse", "poses.json", "points.ply", "database.db")
+REPORTS = ("report.html", "oma-report.html")  # The second serves where the user has a file of the first name.
 WHOLE = "whole"  # Marks that all old results have been set aside, so that any in their place are new.
 
 
@@ -21,6 +25,19 @@ def check_output(out: Path) -> None:
     present = [name for name in present if not (out / name).is_dir() or any((out / name).iterdir())]
     if present and not is_ours(out / "summary.json"):
         raise InputError(f"{out} holds {', '.join(present)} that oma_features did not write: give another --out")
+    report_path(out)
+
+
+def report_path(out: Path) -> Path:
+    """Where the report is, or will be."""
+    for path in (out / name for name in REPORTS):
+        if is_our_report(path) or not path.exists():
+            return path
+    raise InputError(f"{out} holds {' and '.join(REPORTS)} that oma_features did not write: move one away")
+
+
+def is_our_report(path: Path) -> bool:
+    return path.is_file() and f'<meta name="generator" content="{GENERATOR}">'.encode() in path.read_bytes()[:200]
 
 
 def is_ours(path: Path) -> bool:
@@ -43,6 +60,9 @@ def staged(out: Path) -> Iterator[Path]:
         staging.mkdir()
         try:
             yield staging
+            if (staging / REPORTS[0]).exists() and (report := report_path(out)).name != REPORTS[0]:
+                log.warning("%s is not ours, so it stays, and the report is %s", out / REPORTS[0], report)
+                (staging / REPORTS[0]).rename(staging / report.name)
             for journal in ("database.db-wal", "database.db-shm"):  # SQLite would replay them into the new database.
                 (out / journal).unlink(missing_ok=True)
             move_results(out, previous)
@@ -57,8 +77,9 @@ def staged(out: Path) -> Iterator[Path]:
 def move_results(source: Path, target: Path) -> None:
     """Other things in `sparse/` than numbered models are the user's, and stay."""
     models = [path for path in source.glob("sparse/*") if path.name.isdigit()]
+    reports = filter(is_our_report, (source / name for name in REPORTS))
     (target / "sparse").mkdir(parents=True, exist_ok=True)
-    for path in [*(source / name for name in RESULTS if name != "sparse"), *models]:
+    for path in [*(source / name for name in RESULTS if name != "sparse"), *models, *reports]:
         if path.exists():
             path.rename(target / path.relative_to(source))
 

@@ -27,6 +27,7 @@ from oma_features.sfm.pairs import PairChooser
 from oma_features.sfm.store import STORE
 from oma_features.sfm.tracks import Tracks, build_tracks
 from oma_features.sfm.view_graph import ViewGraph, build_view_graph
+from oma_features.viz.report.page import write_report
 
 log = logging.getLogger(__name__)
 
@@ -132,6 +133,7 @@ def reconstruct(
             }
             summary["settings"] |= {"pairs": str(pairs), "masks": masks is not None, "threads": first.threads}
             write_json(staging / "summary.json", summary)
+            write_report(staging, collection)
     return Scene(out, attempt.models, poses, left_out, summary)
 
 

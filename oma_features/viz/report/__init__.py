@@ -1,0 +1,1 @@
+"""`report.html`: one offline page on a finished reconstruction or object scan."""
