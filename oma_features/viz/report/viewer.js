@@ -1,6 +1,6 @@
 // The 3D view. Points are drawn into a pixel buffer with a depth test, which needs no WebGL.
 
-const FOCAL = 1.3; // In heights of the view.
+const FOCAL = 1.3; // In lengths of the view's shorter side.
 const NEAR = 0.02;
 const FRAME_MS = 14; // What drawing the points may take while the view moves.
 
@@ -119,7 +119,7 @@ function startViewer() {
     cloud = { xyz: new Float32Array(bytesOf(view.xyz).buffer), colours };
     const part = colours.length < view.points ? `${whole(colours.length)} of ` : "";
     byId("shown").textContent = `${part}${whole(view.points)} points`;
-    byId("point-size").value = colours.length > 20000 ? 2 : 3;
+    byId("point-size").value = colours.length > 3000 ? 2 : 3;
     const some = rgb.subarray(0, 3000);
     byId("light").checked = some.reduce((sum, level) => sum + level, 0) < 100 * some.length; // The cloud is dark.
     byId("model").selectedIndex = position;
@@ -133,7 +133,7 @@ function startViewer() {
   }
 
   function slide(x, y) {
-    const [[right, down]] = pose(), step = -eye.distance / (FOCAL * canvas.clientHeight);
+    const [[right, down]] = pose(), step = -eye.distance / (FOCAL * Math.min(canvas.clientWidth, canvas.clientHeight));
     eye.target = plus(plus(eye.target, right, x * step), down, y * step);
     moved();
   }
