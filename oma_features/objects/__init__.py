@@ -1,0 +1,1 @@
+"""The steps of an object scan: masks, keyframes, poses and the dense cloud."""

@@ -1,0 +1,162 @@
+"""Choosing keyframes as the frames come, and linking each frame to the keyframes that it shares points with."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+import torch
+
+from oma_features.core.errors import InputError
+from oma_features.objects.cutouts import Cutout, change_of_view, track
+from oma_features.sfm.store import Arrays, Store, key_of
+from oma_features.zoo.dense import DenseMatcher
+from oma_features.zoo.sampling import Followed, follow
+
+REVISION = 1  # As in `sfm/collection.py`.
+MAX_CHANGE = 0.2  # Of view, from a frame's source.
+MIN_MATCHABILITY = 0.5
+MIN_ALIGNED_SHARE, MIN_ALIGNED = 0.4, 30
+MIN_MATCHES = 15
+MAX_KEYFRAMES = 600
+
+
+@dataclass(frozen=True, eq=False)
+class Sighting:
+    """Some anchors of the keyframe `host`, in the pixels of another frame."""
+
+    host: int
+    frame: int
+    rows: np.ndarray
+    xy: np.ndarray
+    errors: np.ndarray
+    aligned: np.ndarray
+    loop: bool = False  # Whether the frames only look alike, and were not found by following the video.
+
+    @classmethod
+    def of(cls, host: Cutout, other: Cutout, found: Followed, loop: bool = False) -> "Sighting":
+        xy, errors = other.crop.to_image(found.ends), found.errors * other.crop.zoom.mean()
+        return cls(host.frame, other.frame, found.rows, xy, errors, found.aligned, loop)
+
+
+class KeyframeGraph:
+    """With `every`, each so many-th frame is a keyframe, whatever it shows."""
+
+    def __init__(self, matcher: DenseMatcher, store: Store, every: int | None = None) -> None:
+        self.matcher, self.store, self.every = matcher, store, every
+        self.key = key_of("objects", REVISION, matcher.fingerprint(), str(matcher.compute_dtype))
+        self.encoded = lru_cache(8)(lambda cutout: matcher.prepare(cutout.picture))
+        self.keyframes: dict[int, Cutout] = {}
+        self.gists: dict[int, torch.Tensor] = {}
+        self.parents: dict[int, int] = {}  # The source that each keyframe had.
+        self.sightings: list[Sighting] = []
+        self.linked: set[frozenset[int]] = set()
+        self.source: Cutout | None = None
+        self.last: tuple[Cutout, Followed] | None = None  # The latest frame, and the source's anchors in it.
+        self.computed = 0  # The pairs that the store did not have.
+
+    def add(self, cutout: Cutout) -> float:
+        """Link a frame to a source, or make it a keyframe. Returns its matchability: the share of anchors found."""
+        if (source := self.source) is None or self.last is None:
+            self.promote(cutout)
+            return 1.0
+        if len(self.last[1].rows) >= MIN_MATCHES and source.alignable >= MIN_ALIGNED:
+            found = track(source, *self.last, cutout)
+            if self.confirmed(source, found) and self.near(source, cutout, found):
+                return self.attach(source, cutout, found, len(found.rows) / source.alignable)
+        found = self.follow(source, cutout)
+        matchability = len(found.rows) / max(1, len(source.anchors))
+        if (matchability >= MIN_MATCHABILITY or self.every) and self.near(source, cutout, found):
+            return self.attach(source, cutout, found, matchability)
+
+        recent = self.lineage(source.frame, 2)
+        alike = self.most_alike(cutout, without=recent)
+        for other in [] if self.every else [self.keyframes[frame] for frame in (*recent[1:], *alike[:1])]:
+            # Only patches tell a side that was seen before from one that merely looks like it.
+            if self.confirmed(other, again := self.follow(other, cutout)) and self.near(other, cutout, again):
+                self.link(other, source, loop=True)
+                return self.attach(other, cutout, again, len(again.rows) / len(other.anchors))
+        self.promote(cutout)
+        return matchability
+
+    def confirmed(self, keyframe: Cutout, found: Followed) -> bool:
+        return bool(found.aligned.sum() >= max(MIN_ALIGNED, MIN_ALIGNED_SHARE * keyframe.alignable))
+
+    def near(self, keyframe: Cutout, cutout: Cutout, found: Followed) -> bool:
+        if len(found.rows) < MIN_MATCHES:
+            return False
+        if self.every:
+            return cutout.frame - keyframe.frame < self.every
+        starts, ends = keyframe.crop.to_image(keyframe.anchors[found.rows]), cutout.crop.to_image(found.ends)
+        return change_of_view(starts, ends) < MAX_CHANGE
+
+    def attach(self, source: Cutout, cutout: Cutout, found: Followed, matchability: float) -> float:
+        self.source, self.last = source, (cutout, found)
+        self.sightings.append(Sighting.of(source, cutout, found))
+        return min(1.0, matchability)
+
+    def promote(self, cutout: Cutout) -> None:
+        """Make a keyframe, linked to the two that it descends from and to the one that looks most like it."""
+        if len(self.keyframes) == MAX_KEYFRAMES:
+            raise InputError(
+                f"By frame {cutout.frame} the video has {MAX_KEYFRAMES} different views, the most that a scan takes: "
+                "cut it shorter, and check that the object is rigid"
+            )
+        if self.source is not None:
+            self.parents[cutout.frame] = self.source.frame
+            recent = self.lineage(self.source.frame, 4)
+            alike = self.most_alike(cutout, without=recent[:2])
+            for frame in [*recent[:2], *alike[: 1 if set(alike[:1]) <= set(recent) else 2]]:
+                self.link(self.keyframes[frame], cutout, loop=frame not in recent)
+        self.keyframes[cutout.frame], self.gists[cutout.frame] = cutout, self.gist(cutout)
+        rows = np.arange(len(cutout.anchors))
+        self.source, self.last = cutout, (cutout, Followed(rows, cutout.anchors, rows, rows, rows))
+
+    def close(self) -> None:
+        """The last frame may show a side that no keyframe does."""
+        if self.last is not None and (cutout := self.last[0]).frame not in self.keyframes:
+            starts = self.keyframes[self.sightings[-1].host].anchors[self.last[1].rows]
+            if change_of_view(starts, self.last[1].ends) > MAX_CHANGE / 2:
+                self.sightings.pop()
+                self.promote(cutout)
+
+    def lineage(self, frame: int, count: int) -> list[int]:
+        return [frame, *(self.lineage(self.parents[frame], count - 1) if count > 1 and frame in self.parents else [])]
+
+    def link(self, first: Cutout, second: Cutout, loop: bool) -> None:
+        if (pair := frozenset([first.frame, second.frame])) not in self.linked:
+            self.linked.add(pair)
+            both = [(a, b, self.follow(a, b)) for a, b in ((first, second), (second, first))]
+            if min(len(found.rows) for *_, found in both) >= MIN_MATCHES:
+                self.sightings += [Sighting.of(*each, loop) for each in both]
+
+    def most_alike(self, cutout: Cutout, without: Iterable[int]) -> list[int]:
+        own, frames = self.gist(cutout), sorted(self.gists.keys() - without)
+        similarities = {frame: own @ self.gists[frame].T for frame in frames}
+        return sorted(frames, key=lambda f: -float(similarities[f].amax(0).mean() + similarities[f].amax(1).mean()))
+
+    def gist(self, cutout: Cutout) -> torch.Tensor:
+        def describe() -> Arrays:
+            return {"gist": self.matcher.gist(self.encoded(cutout)).cpu().half().numpy()}
+
+        return torch.from_numpy(self.store.remember(key_of(self.key, cutout.digest), describe)["gist"]).float()
+
+    def follow(self, host: Cutout, other: Cutout) -> Followed:
+        record = self.matched(host, other)
+        return Followed(*(record[name] for name in Followed._fields))
+
+    def matched(self, host: Cutout, other: Cutout) -> Arrays:
+        """The fields of `Followed` for the host's anchors, and the `flow` and `certainty` of its grid."""
+        sides = sorted([host, other], key=lambda cutout: cutout.frame)
+
+        def match() -> Arrays:
+            self.computed += 1
+            fields, record = self.matcher.fields(*map(self.encoded, sides)), Arrays()
+            for i, side in enumerate(sides):
+                found = follow(fields[i], fields[1 - i], side.anchors, self.matcher.threshold)._asdict()
+                found["flow"], found["certainty"] = fields[i].at(side.grid)
+                record |= {f"{i}{name}": array for name, array in found.items()}
+            return record
+
+        record = self.store.remember(key_of(self.key, *(side.digest for side in sides)), match)
+        return {name[1:]: array for name, array in record.items() if name[0] == str(sides.index(host))}

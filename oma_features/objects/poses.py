@@ -1,0 +1,278 @@
+"""From the keyframes' links to a pose for every frame."""
+
+import copy
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+from scipy.cluster.hierarchy import DisjointSet
+from scipy.spatial.transform import Rotation, Slerp
+
+from oma_features.colmap.cameras import View
+from oma_features.colmap.database import VerifiedPair
+from oma_features.colmap.mapping import Mapper
+from oma_features.geometry.absolute import absolute_pose
+from oma_features.geometry.bundle import Bundle
+from oma_features.geometry.two_view import estimate
+from oma_features.objects.cutouts import Cutout
+from oma_features.objects.keyframes import MIN_MATCHES, KeyframeGraph, Sighting
+from oma_features.sfm.mapping import map_tracks
+from oma_features.sfm.tracks import Tracks
+
+# In the pixels of a cutout.
+ERROR_FLOOR_PX = 0.1  # What no patch foresees: light, and a surface that is not flat.
+THRESHOLD_PX = 2.5
+MAPPED_ANCHORS = 200  # Of each keyframe. COLMAP only has to get the poses roughly right.
+MAX_MISFIT = 4.0
+MAX_STRAIN = 0.08
+REGROWN_SIGHTINGS = 400  # For each keyframe.
+MAX_DRIFT = 0.15  # Of the angle turned. A loop closure that asks for more has met a look-alike.
+MAX_GAP = 10  # The most frames in a row whose poses are interpolated.
+
+
+@dataclass(frozen=True, eq=False)
+class Solution:
+    views: dict[int, View]  # By frame, with the intrinsics as they were found.
+    poses: dict[int, np.ndarray]
+    interpolated: set[int]
+    points: dict[int, np.ndarray]  # For each posed keyframe, its anchors in space; NaN for those that were not placed.
+    sightings: list[Sighting]  # What agrees with all that.
+    agreement: float  # The share of the aligned matches between keyframes that does.
+
+
+class KeyframeSolver:
+    def __init__(self, graph: KeyframeGraph, views: Mapping[int, View], seed: int) -> None:
+        self.keyframes, self.views, self.seed = graph.keyframes, dict(views), seed
+        self.links = [each for each in graph.sightings if each.frame in self.keyframes]
+        self.index = {frame: i for i, frame in enumerate(self.keyframes)}
+        self.starts = np.cumsum([0, *(len(cutout.anchors) for cutout in self.keyframes.values())])
+        self.link_of = np.repeat(np.arange(len(self.links)), [len(link.rows) for link in self.links])
+        self.zoom = float(np.median([cutout.crop.zoom.mean() for cutout in self.keyframes.values()]))
+        self.free = any(view.source != "given" for view in views.values())
+
+    def first_poses(self, scratch: Path) -> np.ndarray | None:
+        """COLMAP's incremental mapper, without the loop closures, since none has been checked yet."""
+        views = [self.views[frame] for frame in self.keyframes]
+        tracks = star_tracks(self.keyframes, thinned(trusted(self.links)), self.views, self.zoom, self.seed)
+        mapper = Mapper("incremental", not self.free, self.zoom, 1, self.seed, lenient=True)
+        database = scratch / "keyframes.db"
+        models = map_tracks(tracks, views, mapper, database, linked=0, guessed_sharing=False, progress=False).models
+        if not models:
+            return None
+        poses = np.full((len(views), 3, 4), np.nan)
+        for image in map(models[0].image, models[0].reg_image_ids()):
+            poses[image.image_id - 1] = image.cam_from_world().matrix()
+        if self.free:
+            self.set_camera(image.camera)
+        middle = np.median([point.xyz for point in models[0].points3D.values()], 0)
+        poses[..., 3] += poses[..., :3] @ middle
+        return poses
+
+    def set_camera(self, camera: object) -> None:
+        self.views = {frame: replace(view, camera=camera) for frame, view in self.views.items()}
+
+    def bundle(self, poses: np.ndarray) -> Bundle:
+        hosts = np.repeat(np.arange(len(self.keyframes)), np.diff(self.starts))
+        rays = [self.views[frame].rays(each.crop.to_image(each.anchors)) for frame, each in self.keyframes.items()]
+        columns = [
+            (
+                self.starts[self.index[link.host]] + link.rows,
+                np.full(len(link.rows), self.index[link.frame]),
+                self.views[link.frame].rays(link.xy),
+                self.views[link.frame].K[0, 0] / np.hypot(link.errors, ERROR_FLOOR_PX * self.zoom),
+            )
+            for link in self.links
+        ]
+        sightings = (np.concatenate(column) for column in zip(*columns, strict=True))
+        return Bundle(poses, hosts, np.concatenate(rays), np.full(len(hosts), np.nan), *sightings)
+
+    def solve(self, poses: np.ndarray) -> Bundle:
+        """Adjust, mend what COLMAP left out or got wrong, close the loops that fit, and adjust again."""
+        used = np.isin(self.link_of, [self.links.index(link) for link in trusted(self.links)])
+        bundle = self.settled(poses, used, 3.0)
+        if (strains := self.strains(bundle.only(used))).max() > MAX_STRAIN:
+            other = self.settled(self.regrown(bundle, used, strains), used, 3.0)
+            bundle = min(bundle, other, key=lambda each: each.only(used).cost(3.0))
+        closing = self.closing(bundle, ~used)
+        if closing.any():  # Drift makes these look wrong, until plain least squares has let them pull.
+            bundle = bundle.only(closing | (used & (bundle.misfits() < MAX_MISFIT))).adjusted(1e3, 10)[0]
+        used |= np.isin(self.link_of, self.link_of[closing])
+        for _ in range(2 if self.free else 0):
+            bundle = self.settled(bundle.poses, used, 1.5, free_lens=True)
+        bundle = self.settled(bundle.poses, used, 1.5)
+        return replace(bundle, weights=bundle.weights * np.where(used, 1, np.nan))
+
+    def strains(self, bundle: Bundle) -> np.ndarray:
+        """For each keyframe, the share of its sightings that do not fit."""
+        counts = np.bincount(bundle.cameras, minlength=len(bundle.poses))
+        return np.bincount(bundle.cameras, ~(bundle.misfits() < MAX_MISFIT), len(counts)) / np.maximum(counts, 1)
+
+    def regrown(self, bundle: Bundle, used: np.ndarray, strains: np.ndarray) -> np.ndarray:
+        """Pose the keyframes anew, outwards from the three that fit best.
+
+        A narrow or plain side fits about as well turning the other way, so each also tries going on as before.
+        """
+        frames, count = list(self.keyframes), len(self.keyframes)
+        thin = bundle.only(
+            used & (np.random.default_rng(self.seed).random(len(used)) < REGROWN_SIGHTINGS * count / used.sum())
+        )
+        fitting = np.bincount(thin.cameras, np.sqrt(thin.weights) * (thin.misfits() < MAX_MISFIT), count)
+        first = int(np.convolve(fitting * (strains < MAX_STRAIN), np.ones(3), "valid").argmax())
+        poses = np.full_like(bundle.poses, np.nan)
+        poses[first : first + 3] = bundle.poses[first : first + 3]
+        thin = replace(thin, poses=poses).triangulated()[0]
+        for camera, step in [*((i, 1) for i in range(first + 3, count)), *((i, -1) for i in range(first)[::-1])]:
+            pose, inliers = self.resected(thin, np.flatnonzero(thin.cameras == camera))
+            before = [camera - 2 * step, camera - step]
+            guesses = [pose] * (len(inliers) > 0)
+            if (
+                np.isfinite(thin.poses[before]).all()
+                and (thin.hosts[thin.points[thin.cameras == camera]] == before[1]).any()
+            ):
+                guesses.append(between(thin.poses[before], [frames[i] for i in before], frames[camera]))
+            trials = []
+            for guess in guesses:
+                poses = thin.poses.copy()
+                poses[camera] = guess
+                trials.append(replace(thin, poses=poses).triangulated()[0].adjusted(3.0, 3)[0].triangulated()[0])
+            thin = min(trials, key=lambda each: each.cost(3.0), default=thin)
+        return thin.poses
+
+    def settled(self, poses: np.ndarray, used: np.ndarray, scale: float, free_lens: bool = False) -> Bundle:
+        whole = self.bundle(poses)
+        bundle, (a, b) = whole.only(used).triangulated()[0].adjusted(scale, 8, free_lens=free_lens)
+        if free_lens:
+            camera = copy.copy(next(iter(self.views.values())).camera)
+            camera.params = camera.params / [1 + a, 1, 1, 1] - [0, 0, 0, b]
+            self.set_camera(camera)
+            whole = self.bundle(poses)
+        return replace(whole, poses=bundle.poses, inverse_depths=bundle.inverse_depths)
+
+    def resected(self, bundle: Bundle, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The pose that these sightings of one camera give on their own, and the rows that agree."""
+        xyz = bundle.positions()[bundle.points[rows]]
+        known, focal = np.isfinite(xyz[:, 0]), next(iter(self.views.values())).K[0, 0]
+        pose, inliers = resect(bundle.seen[rows[known]], xyz[known], focal / self.zoom, self.seed)
+        return pose, rows[known][inliers]
+
+    def closing(self, bundle: Bundle, unchecked: np.ndarray) -> np.ndarray:
+        """The sightings of the loop closures that ask for no more than drift could explain."""
+        agreeing, turns = np.zeros(len(unchecked), bool), bundle.poses[..., :3]
+        travelled = np.cumsum(np.nan_to_num(angles_deg(turns, np.roll(turns, 1, 0))))
+        for link in np.unique(self.link_of[unchecked]):
+            pose, inliers = self.resected(bundle, np.flatnonzero(self.link_of == link))
+            host, camera = self.index[self.links[link].host], self.index[self.links[link].frame]
+            allowed = min(5 + MAX_DRIFT * abs(travelled[host] - travelled[camera]), 60)
+            agreeing[inliers] = angles_deg(pose[:, :3], turns[camera]) < allowed
+        return agreeing
+
+
+def angles_deg(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    return np.degrees(np.arccos((((first * second).sum((-2, -1)) - 1) / 2).clip(-1, 1)))
+
+
+def between(poses: np.ndarray, frames: Sequence[int], frame: int) -> np.ndarray:
+    """The pose at a frame, for an even motion through two poses (2, 3, 4) about the origin."""
+    share, (first, second) = (frame - frames[0]) / (frames[1] - frames[0]), Rotation.from_matrix(poses[..., :3])
+    turn = (second * first.inv()) ** share * first
+    return np.column_stack([turn.as_matrix(), np.array([1 - share, share]) @ poses[..., 3]])
+
+
+def find_poses(graph: KeyframeGraph, views: Mapping[int, View], scratch: Path, seed: int) -> Solution | None:
+    """`views` has every frame that shows the object. None if the keyframes give no model."""
+    solver = KeyframeSolver(graph, views, seed)
+    if not solver.links or (start := solver.first_poses(scratch)) is None:
+        return None
+    bundle = solver.solve(start)
+    misfits, positions = bundle.misfits(), bundle.positions()
+    fits = misfits < MAX_MISFIT
+    positions[bundle.summed(fits) < np.maximum(1, bundle.summed(np.isfinite(misfits)) / 2)] = np.nan
+    poses = {frame: pose for frame, pose in zip(graph.keyframes, bundle.poses, strict=True) if np.isfinite(pose).all()}
+    points = {frame: positions[solver.starts[i] : solver.starts[i + 1]] for frame, i in solver.index.items()}
+    aligned = np.concatenate([link.aligned for link in solver.links]) & np.isfinite(misfits)
+    agreement = float(fits[aligned].mean()) if aligned.any() else 1.0
+    fits &= np.isfinite(positions[bundle.points, 0])
+    sightings = [part_of(link, fits[solver.link_of == i]) for i, link in enumerate(solver.links)]
+
+    for seen in (each for each in graph.sightings if each.frame not in graph.keyframes):
+        seen = part_of(seen, np.isfinite(points[seen.host][seen.rows, 0]))
+        seen = part_of(seen, seen.aligned) if seen.aligned.mean() > 0.4 else seen
+        view = solver.views[seen.frame]
+        pose, inliers = resect(view.rays(seen.xy), points[seen.host][seen.rows], view.K[0, 0] / solver.zoom, seed)
+        if inliers.any():
+            poses[seen.frame] = pose
+            sightings.append(part_of(seen, inliers))
+    filled = interpolate(poses, views.keys() - poses.keys())
+    placed = {frame: each for frame, each in points.items() if frame in poses}
+    sightings = [each for each in sightings if len(each.rows)]
+    return Solution(solver.views, dict(sorted((poses | filled).items())), set(filled), placed, sightings, agreement)
+
+
+def resect(rays: np.ndarray, xyz: np.ndarray, focal: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    """A pose and its inliers, of which there are none unless they are many and the greater part."""
+    pose, inliers = absolute_pose(rays * focal, xyz, np.diag([focal, focal, 1]), THRESHOLD_PX, seed, rounds=100)
+    return pose[:3], inliers & (inliers.sum() >= max(MIN_MATCHES, len(inliers) / 2))
+
+
+def part_of(seen: Sighting, rows: np.ndarray) -> Sighting:
+    return replace(seen, rows=seen.rows[rows], xy=seen.xy[rows], errors=seen.errors[rows], aligned=seen.aligned[rows])
+
+
+def trusted(links: Sequence[Sighting]) -> list[Sighting]:
+    """Those found by following the video and, where it breaks off, the loop closures that join the pieces."""
+    pieces = DisjointSet({frame for link in links for frame in (link.host, link.frame)})
+    ranked = sorted(links, key=lambda link: (link.loop, -link.aligned.sum(), -len(link.rows)))
+    kept = {frozenset([a.host, a.frame]) for a in ranked if pieces.merge(a.host, a.frame) or not a.loop}
+    return [link for link in links if frozenset([link.host, link.frame]) in kept]
+
+
+def thinned(links: Sequence[Sighting]) -> list[Sighting]:
+    """Only each host's anchors that are seen most often and most exactly."""
+    merits: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(1 + max(link.rows.max() for link in links)))
+    for link in links:
+        merits[link.host][link.rows] += 1 / (0.5 + link.errors)
+    ranks = {host: (-merit).argsort().argsort() for host, merit in merits.items()}
+    return [part_of(link, ranks[link.host][link.rows].argsort()[: MAPPED_ANCHORS // 2]) for link in links]
+
+
+def star_tracks(
+    keyframes: Mapping[int, Cutout], links: Sequence[Sighting], views: Mapping[int, View], zoom: float, seed: int
+) -> Tracks:
+    keypoints, matches = numbered(keyframes, links, list(keyframes))
+    pairs, ordered = [], [views[frame] for frame in keyframes]
+    for (i, j), indices in matches.items():
+        ends = ordered[i].undistorted(keypoints[i][indices[:, 0]]), ordered[j].undistorted(keypoints[j][indices[:, 1]])
+        found = estimate(
+            "essential", *ends, (ordered[i].K, ordered[j].K), 2 * zoom, seed=seed, rounds=100, min_rounds=20
+        )
+        if found.F is not None:
+            pairs.append(VerifiedPair(i, j, indices[found.inliers.numpy()], found.F))
+    return Tracks(keypoints, [], pairs, zoom)
+
+
+def numbered(
+    keyframes: Mapping[int, Cutout], sightings: Sequence[Sighting], frames: Sequence[int]
+) -> tuple[list[np.ndarray], dict[tuple[int, int], np.ndarray]]:
+    """Keypoints for `frames`, a keyframe's own anchors first, and the matches by positions in `frames`."""
+    index, nothing = {frame: i for i, frame in enumerate(frames)}, np.empty((0, 2), np.float32)
+    keypoints = [keyframes[f].crop.to_image(keyframes[f].anchors) if f in keyframes else nothing for f in frames]
+    matches = defaultdict(list)
+    for seen in sightings:
+        i, j = index[seen.host], index[seen.frame]
+        rows = np.column_stack([seen.rows, len(keypoints[j]) + np.arange(len(seen.rows))])
+        matches[min(i, j), max(i, j)].append(rows if i < j else rows[:, ::-1])
+        keypoints[j] = np.vstack([keypoints[j], seen.xy])
+    return keypoints, {pair: np.vstack(rows) for pair, rows in matches.items()}
+
+
+def interpolate(poses: Mapping[int, np.ndarray], missing: set[int]) -> dict[int, np.ndarray]:
+    """Poses for the frames in short gaps."""
+    known, filled = sorted(poses), {}
+    for before, after in pairwise(known):
+        if after - before <= MAX_GAP + 1:
+            for frame in missing.intersection(range(before, after)):
+                filled[frame] = between(np.stack([poses[before], poses[after]]), (before, after), frame)
+    return filled
