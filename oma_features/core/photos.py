@@ -1,6 +1,5 @@
 """A folder of photos and their masks, known by their headers before anything is decoded."""
 
-import os
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -8,7 +7,7 @@ from pathlib import Path
 from PIL import ExifTags, Image
 
 from oma_features.core.errors import ImageError, InputError
-from oma_features.core.files import sha256
+from oma_features.core.files import sha256, walk
 from oma_features.core.images import SUFFIXES, Picture, load_mask, load_picture, opened, upright_size
 from oma_features.core.orientation import orientation_of, stored_size, turn_upright
 from oma_features.core.types import Size
@@ -57,12 +56,8 @@ def list_images(folder: Path) -> list[str]:
         raise InputError(
             f"{folder} {'is not a folder' if folder.exists() else 'does not exist'}: give a folder of images"
         )
-    names, seen = [], set()
-    for parent, folders, files in os.walk(folder, followlinks=True):
-        seen.add(Path(parent).resolve())  # A link may lead in a circle.
-        folders[:] = [name for name in folders if name[0] != "." and Path(parent, name).resolve() not in seen]
-        images = (name for name in files if name[0] != "." and Path(name).suffix.lower() in SUFFIXES)
-        names += [Path(parent, name).relative_to(folder).as_posix() for name in images]
+    paths = (parent / name for parent, _, files in walk(folder) for name in files)
+    names = [path.relative_to(folder).as_posix() for path in paths if path.suffix.lower() in SUFFIXES]
     if not names:
         raise InputError(f"{folder} holds no images ({', '.join(sorted(SUFFIXES))})")
     return sorted(names, key=lambda name: (re.sub(r"\d+", lambda digits: digits[0].zfill(20), name), name))

@@ -1,9 +1,6 @@
 """The folders of the object pose benchmarks: OnePose-LowTex, and BOP's, of which YCB-Video is one."""
 
-import json
-import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -13,8 +10,8 @@ import numpy as np
 from scipy.spatial.transform import Rotation
 
 from oma_features.core.errors import InputError
-from oma_features.core.files import read_text
-from oma_features.core.images import opened
+from oma_features.formats.bop import BOPScene, read_depth
+from oma_features.formats.checks import existing, expected, listed, read_json
 from oma_features.formats.intrinsics import read_calibration
 
 ONEPOSE, ONEPOSE_MODELS = "lowtexture_test_data", "sfm_output/outputs_softmax_loftr_loftr"
@@ -35,8 +32,7 @@ class Target:
 
     def read_depth(self) -> np.ndarray:
         assert self.depth is not None
-        with opened(self.depth) as file:
-            return np.asarray(file) * self.depth_scale
+        return read_depth(self.depth, self.depth_scale)
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,30 +69,6 @@ class ModelledObject:
     targets: list[Target]
 
 
-@contextmanager
-def expected(what: str, where: Path) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, EOFError, ValueError, LookupError, TypeError, zipfile.BadZipFile) as error:
-        raise InputError(f"Expected {what} in {where}: {error!r:.200}") from error
-
-
-def existing(what: str, *choices: Path) -> Path:
-    if (found := next((path for path in choices if path.exists()), None)) is None:
-        raise InputError(f"Expected {what} at {choices[0]}")
-    return found
-
-
-def listed(what: str, folder: Path, pattern: str) -> list[Path]:
-    if not (found := sorted(folder.glob(f"[!.]{pattern}"))):
-        raise InputError(f"Expected {what} at {folder / pattern}")
-    return found
-
-
-def read_json(path: Path) -> Any:
-    return json.loads(read_text(path))
-
-
 def read_onepose(data: Path) -> list[ScannedObject]:
     objects = []
     for folder in listed("objects, named like 0700-toyrobot-others,", data / ONEPOSE, "*-*/"):
@@ -121,21 +93,14 @@ def read_bop(data: Path) -> list[ModelledObject]:
             raise InputError(
                 f"{data / BOP_TARGETS} has pictures with several copies of an object: one each is supported"
             )
-    read, targets = cache(read_json), dict[int, list[Target]]()
-    for number, scene, frame, _ in wanted:
-        folder, stem = data / "test" / f"{scene:06}", f"{frame:06}"
-        with expected(
-            f"cam_K and depth_scale of image {frame}", path := existing("cameras", folder / "scene_camera.json")
-        ):
-            K, scale = np.reshape(read(path)[str(frame)]["cam_K"], (3, 3)), read(path)[str(frame)]["depth_scale"]
-        with expected(
-            f"one pose of object {number} in image {frame}", path := existing("poses", folder / "scene_gt.json")
-        ):
-            (entry,) = (each for each in read(path)[str(frame)] if each["obj_id"] == number)
-            pose = np.column_stack([np.reshape(entry["cam_R_m2c"], (3, 3)), entry["cam_t_m2c"]])
-        image = existing("a picture", folder / "rgb" / f"{stem}.png", folder / "rgb" / f"{stem}.jpg")
-        depth = existing("a depth map", folder / "depth" / f"{stem}.png")
-        targets.setdefault(number, []).append(Target(image, K, pose, depth, scale))
+    read, open_scene, targets = cache(read_json), cache(BOPScene), dict[int, list[Target]]()
+    for number, scene_number, frame, _ in wanted:
+        scene = open_scene(data / "test" / f"{scene_number:06}")
+        camera, rows = scene.camera(frame), scene.instances
+        with expected(f"one pose of object {number} in image {frame}", scene.folder / "scene_gt.json"):
+            (pose,) = rows["cam_from_object"][(rows["frame"] == frame) & (rows["object"] == number)]
+        target = Target(scene.image(frame), camera.K, pose, scene.depth_file(frame), camera.depth_scale)
+        targets.setdefault(number, []).append(target)
 
     objects = []
     for number, own in targets.items():
