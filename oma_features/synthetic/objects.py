@@ -31,6 +31,7 @@ class ObjectView:
 @dataclass(frozen=True)
 class ObjectPair(ViewPair):
     points: np.ndarray  # (2, H, W, 3), as in `ObjectView`
+    known: np.ndarray  # (2, H, W): false where `visible` says nothing, since the truth is not known
 
 
 @dataclass(frozen=True)
@@ -121,7 +122,8 @@ def photographed(views: list[ObjectView], backdrop: ViewPair, ranges: ObjectRang
     elif rough:
         masks = np.stack([ragged(mask, rng) for mask in masks])
         visible &= masks & at_partner(masks, warps)
-    return ObjectPair(np.stack(images) * masks[..., None], warps, visible, masks, np.stack([v.points for v in views]))
+    points = np.stack([view.points for view in views])
+    return ObjectPair(np.stack(images) * masks[..., None], warps, visible, masks, points, np.ones_like(masks))
 
 
 def at_partner(flags: np.ndarray, warps: np.ndarray) -> np.ndarray:

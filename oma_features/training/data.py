@@ -38,6 +38,10 @@ class PairBatch:
     def stack(cls, pairs: Sequence[ViewPair], device: torch.device) -> Self:
         return cls(*(stacked([getattr(pair, each.name) for pair in pairs], device) for each in fields(cls)))
 
+    def labelled(self) -> Tensor:
+        """(2B, 1, H, W): 0 where `visible` says nothing, so that a match there is neither right nor wrong."""
+        return torch.ones_like(self.masks)
+
     @staticmethod
     def partner(per_view: Tensor) -> Tensor:
         """Reorder so that each view gets its partner's entry."""

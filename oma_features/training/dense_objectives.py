@@ -24,7 +24,9 @@ class MaskedFlowObjective:
         xy, logits = both_ways(model, batch)
         truth, shown, _ = shrunk_truth(batch, xy)
         error = (distance(xy, truth) * shown).sum() / shown.sum().clamp(min=1)
-        return {"flow": error, "covisibility": cross_entropy(logits[:, :1], shown).mean()}
+        known = F.interpolate(batch.labelled(), xy.shape[2:], mode="bilinear")
+        surprises = cross_entropy(logits[:, :1], shown) * known
+        return {"flow": error, "covisibility": surprises.sum() / known.sum().clamp(min=1)}
 
     def score(self, model: DenseMatcher, batch: PairBatch) -> float:
         """The F-score of the certain pixels, as a guess at those that both views show, each right within 2 px."""
@@ -78,7 +80,8 @@ def both_ways(model: DenseMatcher, batch: PairBatch) -> Warp:
 def shrunk_truth(batch: PairBatch, like: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """At the middles of a map's cells: the true warp, whether the partner shows them, and the mask."""
     warps, visible, masks = (
-        F.interpolate(each, like.shape[2:], mode="bilinear") for each in (batch.warps, batch.visible, batch.masks)
+        F.interpolate(each, like.shape[2:], mode="bilinear")
+        for each in (batch.warps, batch.visible, batch.masks * batch.labelled())
     )
     inside = (masks > 0.7).float()
     return warps, inside * (visible > 0.99), inside
