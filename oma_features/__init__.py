@@ -22,6 +22,7 @@ _MODULES = {
     "evaluation.homography": ["evaluate_homography"],
     "evaluation.kaggle.scoring": ["evaluate_kaggle"],
     "evaluation.multiview": ["evaluate_multiview"],
+    "evaluation.objects": ["evaluate_object"],
     "evaluation.pose": ["evaluate_pose"],
     "evaluation.stereo": ["evaluate_stereo"],
     "evaluation.tracking": ["evaluate_tracking"],
@@ -76,6 +77,7 @@ if TYPE_CHECKING:
     from oma_features.evaluation.homography import evaluate_homography as evaluate_homography
     from oma_features.evaluation.kaggle.scoring import evaluate_kaggle as evaluate_kaggle
     from oma_features.evaluation.multiview import evaluate_multiview as evaluate_multiview
+    from oma_features.evaluation.objects import evaluate_object as evaluate_object
     from oma_features.evaluation.pose import evaluate_pose as evaluate_pose
     from oma_features.evaluation.stereo import evaluate_stereo as evaluate_stereo
     from oma_features.evaluation.tracking import evaluate_tracking as evaluate_tracking

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from itertools import product
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Argument, Option
@@ -28,6 +28,14 @@ Estimator = Annotated[
 ]
 Subset = Annotated[str, Option(metavar="NAME", help="Of IMC's scenes: all, val or test.")]
 Images = Annotated[Path | None, Option(metavar="DIR", help="The images of a list of pairs, if not beside it.")]
+
+if TYPE_CHECKING:  # Typer sees a list, and `task` calls the command with one of its values at a time.
+    Models = Path | None
+else:
+    Models = Annotated[
+        list[Path] | None,
+        Option(metavar="DIR", help="A COLMAP model to score, in place of a new scan. Repeat to compare."),
+    ]
 
 
 def task(command: Callable[..., dict[str, Any]]) -> Callable[..., dict[str, Any]]:
@@ -89,3 +97,19 @@ def homography(
 ) -> dict[str, Any]:
     """Score keypoints, descriptors and matches against true homographies."""
     return oma.evaluate_homography(data, all_sequences=all_sequences, store=store, **options)
+
+
+@task
+def object(  # noqa: A001
+    data: Annotated[Path, Argument(help="A BOP onboarding sequence, NAVI set or rendered video, or a folder of them.")],
+    model: Models = None,
+    cloud: Annotated[Path | None, Option(metavar="FILE.ply", help="Points to score in place of the model's.")] = None,
+    masks: Annotated[Path | None, Option(metavar="DIR", help="Masks to score, named like the frames.")] = None,
+    protocol: Annotated[str | None, Option(metavar="NAME", help="exact or oma. By default, by the layout.")] = None,
+    every: Annotated[int, Option(metavar="N", help="Score only every Nth frame.")] = 1,
+    scans: Annotated[Path | None, Option(metavar="DIR", help="Keep the new scans here.")] = None,
+    **options: Any,
+) -> dict[str, Any]:
+    """Score the poses, cloud and masks of an object's scan."""
+    options |= {"cloud": cloud, "masks": masks, "protocol": protocol, "every": every, "scans": scans}
+    return oma.evaluate_object(data, model, **options)
