@@ -1,7 +1,9 @@
 """Small BOP and NAVI folders, rendered, and COLMAP models of them."""
 
 import json
+from itertools import product
 
+import cv2
 import numpy as np
 import trimesh
 from PIL import Image
@@ -25,6 +27,16 @@ def circling(count, step_deg, distance=450, roll_deg=0):
     angles = np.radians(step_deg) * np.arange(count)
     places = distance * np.column_stack([0.8 * np.cos(angles), 0.8 * np.sin(angles), 0.6 + 0.1 * np.sin(3 * angles)])
     return [placed(roll_deg * i, 0 * BOX)[:3, :3] @ look_at(place, np.zeros(3)) for i, place in enumerate(places)]
+
+
+def misalignment(image, other, mask):
+    """The shift in whole pixels, up to 2, at which the fine detail of two images agrees best within the mask."""
+    greys = (each.mean(2, dtype="f4") for each in (image, other))
+    a, b = (cv2.GaussianBlur(grey, (0, 0), 0.8) - cv2.GaussianBlur(grey, (0, 0), 2.5) for grey in greys)
+    inner = cv2.erode(mask.astype(np.uint8), np.ones((5, 5))) > 0
+    return max(
+        product(range(-2, 3), repeat=2), key=lambda by: np.corrcoef(a[inner], np.roll(b, by, (0, 1))[inner])[0, 1]
+    )
 
 
 def write_bop_scene(folder, frames, world=True):

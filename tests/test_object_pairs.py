@@ -13,7 +13,7 @@ from oma_features.synthetic.objects import NOWHERE, ObjectRanges, projected
 from oma_features.training import bop_views
 from oma_features.training.dense_objectives import MaskedFlowObjective, shrunk_truth
 from oma_features.training.objects import ObjectPairs
-from tests.object_sets import BOX, circling, placed, write_bop_models, write_bop_scene
+from tests.object_sets import BOX, circling, misalignment, placed, write_bop_models, write_bop_scene
 
 CPU, PLAIN = torch.device("cpu"), {"whole_photos": 0, "unrelated": 0, "hands": 0, "ragged": 0, "unmasked": 0}
 LEFT, RIGHT, ELSEWHERE = placed(0, [0, -70, 0]), placed(10, [0, 70, 0]), placed(25, [20, 0, 0])
@@ -42,7 +42,7 @@ def test_bop_pairs_have_exact_points_and_matches(pbr):
         shown = cv2.erode(pair.visible[0].view(np.uint8), None) > 0
         assert shown.sum() > 0.2 * pair.masks[0].sum()
         there = cv2.remap(pair.images[1], pair.warps[0], None, cv2.INTER_LINEAR)
-        assert np.corrcoef(pair.images[0][shown].mean(1), there[shown].mean(1))[0, 1] > 0.7
+        assert misalignment(pair.images[0], there, shown) == (0, 0)
         affine = cv2.estimateAffinePartial2D(np.argwhere(shown)[:, ::-1].astype("f4"), pair.warps[0][shown])[0]
         assert abs(np.degrees(np.arctan2(affine[1, 0], affine[0, 0]))) < 25  # The cameras roll by 70° a frame.
 

@@ -10,6 +10,7 @@ from oma_features.geometry.absolute import project
 from oma_features.synthetic.renderer import Renderer
 from oma_features.synthetic.videos import painted_object, render_video
 from tests.helpers import model_poses, motion
+from tests.object_sets import misalignment
 
 SIZE, FRAMES = (200, 150), 12
 
@@ -35,8 +36,7 @@ def test_a_video_agrees_with_its_truth(kind, tmp_path):
         if kind == "static":
             assert np.abs(np.argwhere(mask).mean(0) - np.argwhere(outline).mean(0)).max() < 0.25
         hidden.append(1 - mask[outline].mean())
-        drawn = cv2.blur(renderer.render(K, pose, SIZE), (2, 2), anchor=(0, 0))
-        assert np.corrcoef(cv2.blur(frame, (2, 2), anchor=(0, 0))[mask, 1], drawn[mask, 1])[0, 1] > 0.5
+        assert misalignment(frame, renderer.render(K, pose, SIZE), mask) == (0, 0)
         x, y = np.rint(project(surface, K, pose)).astype(int).T
         sightings += mask[y, x] & (surface @ pose[2, :3] + pose[2, 3] < cv2.dilate(depth, None)[y, x] + 0.002)
     assert np.mean(sightings >= 3) > 0.99

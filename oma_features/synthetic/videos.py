@@ -63,7 +63,7 @@ def render_video(
         (folder / "masks").mkdir(parents=True)
         with av.open(f"file:{folder}/video.mp4", "w") as file, progress_bar("Rendering", frames, progress) as advance:
             stream = file.add_stream("libx264", Fraction(frames, SECONDS), {"crf": "21", "preset": "veryfast"})
-            stream.width, stream.height = size
+            stream.codec_context.width, stream.codec_context.height = size
             for number, (image, mask) in enumerate(shot.frames(rng)):
                 file.mux(stream.encode(av.VideoFrame.from_ndarray(image, "rgb24")))
                 for name in [f"masks/{number:06}.png", "mask.png"][: 1 if number else 2]:
