@@ -59,7 +59,7 @@ def exact_scores(estimate: Estimate, truth: Truth) -> Row:
     if truth.surface is not None:
         distances = distances_mm(cloud, truth.surface)
         for limit in (2, 5):
-            row |= f_score(*(each < limit for each in distances), limit)
+            row |= f_score([each < limit for each in distances], limit)
     return row
 
 
@@ -81,7 +81,7 @@ def oma_scores(estimate: Estimate, truth: Truth) -> Row:
     if truth.surface is not None:
         distances = distances_mm(fit.points(estimate.cloud), truth.surface)
         for limit in (1, 2, 5):
-            row |= f_score(*(each <= limit for each in distances), limit)
+            row |= f_score([each <= limit for each in distances], limit)
         accuracy, completeness = (each.clip(max=CAP_MM).mean() for each in distances)
         row |= {"accuracy_mm": accuracy, "completeness_mm": completeness, "overall_mm": (accuracy + completeness) / 2}
     return row
@@ -137,8 +137,8 @@ def distances_mm(cloud: np.ndarray, surface: np.ndarray) -> list[np.ndarray]:
     return [1000 * KDTree(target).query(source, distance_upper_bound=CAP_MM / 1000)[0] for source, target in ways]
 
 
-def f_score(right: np.ndarray, found: np.ndarray, limit: int) -> Row:
-    precision, recall = right.mean(), found.mean()
+def f_score(close: list[np.ndarray], limit: int) -> Row:
+    precision, recall = (each.mean() for each in close)
     harmonic = 2 * precision * recall / max(precision + recall, 1e-12)
     return {f"p{limit}": precision, f"r{limit}": recall, f"f{limit}": harmonic}
 

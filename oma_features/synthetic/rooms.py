@@ -16,7 +16,7 @@ class Room:
     def __init__(self, radius: float, level: float, resting: np.ndarray, texels: int, rng: Generator) -> None:
         self.radius, self.level, self.texels = radius, level, texels
         table, wall = littered(texels, rng), littered(texels, rng)
-        shadow = np.zeros((texels, texels), np.float32)
+        shadow: np.ndarray = np.zeros((texels, texels), np.float32)
         x, y = ((resting[resting[:, 2] < level + 0.3, :2] / radius + 1) * texels / 2).astype(int).T
         shadow[y, x] = 1
         shadow = cv2.GaussianBlur(shadow, (0, 0), 0.03 * texels / radius)
@@ -34,8 +34,8 @@ class Room:
         # Below the table's texture lie the two halves of the wall.
         u = np.where(table, (x + 1) / 2, np.abs(np.arctan2(y, x)) / np.pi)
         v = np.where(table, (y + 1) / 2, 1.01 + (y < 0) * np.float32(0.5) + z / (np.pi * self.radius))
-        maps = ((self.texels * w).astype(np.float32) for w in (u, v))
-        return cv2.remap(self.texture, *maps, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REFLECT)
+        u, v = ((self.texels * w).astype(np.float32) for w in (u, v))
+        return cv2.remap(self.texture, u, v, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REFLECT)
 
 
 def littered(texels: int, rng: Generator) -> np.ndarray:

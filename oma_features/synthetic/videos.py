@@ -122,7 +122,7 @@ class Shot:
         for number, gain in enumerate(np.exp(0.08 * wander(count, 1, 3, rng) + 0.01 * wander(count, 3, 2, rng))):
             image, mask = self.frame(number)
             image = cv2.transform(cv2.GaussianBlur(image, (3, 3), 0.5), np.diag(255 * gain))
-            image += 2.5 * rng.standard_normal(image.shape, np.float32)
+            image = image + 2.5 * rng.standard_normal(image.shape, np.float32)
             yield np.rint(image.clip(0, 255)).astype(np.uint8), mask
 
     def frame(self, number: int) -> tuple[np.ndarray, np.ndarray]:

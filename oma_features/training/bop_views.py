@@ -1,6 +1,5 @@
 """Two views of one object instance, cut from the rendered scenes of a BOP set."""
 
-from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
 
@@ -24,7 +23,7 @@ TRIES = 200
 class SceneViews:
     """Every fifth scene is held back; of a single scene, the last fifth of the frames."""
 
-    def __init__(self, folders: Sequence[Path], ranges: ObjectRanges) -> None:
+    def __init__(self, folders: list[Path], ranges: ObjectRanges) -> None:
         self.folders, self.ranges = folders, ranges
         self.read = lru_cache(maxsize=128)(well_seen)
 

@@ -87,7 +87,7 @@ class ObjectPairs:
             photos = WarpedPhotos(folder / "photos")
             self.photos = {True: photos.held_back, False: photos.training}
         else:
-            textures = [np.uint8(255 * random_texture(256, np.random.default_rng(seed))) for seed in range(12)]
+            textures = [(255 * random_texture(256, np.random.default_rng(seed))).astype("u1") for seed in range(12)]
             self.photos = {True: textures[:2], False: textures[2:]}
 
     def batch(self, size: int, rng: Generator, device: torch.device, *, held_back: bool = False) -> ObjectBatch:
