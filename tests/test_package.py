@@ -130,6 +130,8 @@ for family in list(families())[:: int(sys.argv[2])]:
         model = cls(pretrained=False, **cls.checkpoints[0].config).eval()
     if cls.kind in ("extractor", "descriptor"):
         result = model.describe(image, features.keypoints).descriptors
+    elif cls.kind == "segmenter":
+        result = model.encode(image)[-1]
     else:
         result = model.match(*[features if cls.kind == "matcher" else image] * 2).scores
     results[family] = model.fingerprint(), str(result.device), result.flatten()[:50].tolist()

@@ -38,6 +38,7 @@ BUILT_IN = {
     "lightglue": "oma_features.matchers.lightglue:LightGlue",
     "loftr": "oma_features.matchers.loftr:LoFTR",
     "efficientloftr": "oma_features.matchers.efficientloftr:EfficientLoFTR",
+    "sam2": "oma_features.objects.sam2:SAM2",
 }
 
 ModelClass = TypeVar("ModelClass", bound=type[Model])
