@@ -32,7 +32,10 @@ _MODULES = {
     "matchers.dense.model": ["MaskedDenseMatcher"],
     "matchers.nearest": ["NearestMatcher"],
     "matchers.refinement": ["refine"],
+    "pipelines.colmap": ["colmap_extend", "colmap_fill", "colmap_triangulate"],
     "pipelines.demo": ["demo"],
+    "pipelines.exports": ["export_bop", "export_nerfstudio", "export_splat"],
+    "pipelines.hloc": ["export_hloc", "hloc_extract", "hloc_match", "read_hloc"],
     "pipelines.matching": ["extract_folder", "match", "match_folder"],
     "pipelines.reconstruction": ["Scene", "reconstruct"],
     "pipelines.tasks": ["track_file"],
@@ -88,7 +91,17 @@ if TYPE_CHECKING:
     from oma_features.matchers.dense.model import MaskedDenseMatcher as MaskedDenseMatcher
     from oma_features.matchers.nearest import NearestMatcher as NearestMatcher
     from oma_features.matchers.refinement import refine as refine
+    from oma_features.pipelines.colmap import colmap_extend as colmap_extend
+    from oma_features.pipelines.colmap import colmap_fill as colmap_fill
+    from oma_features.pipelines.colmap import colmap_triangulate as colmap_triangulate
     from oma_features.pipelines.demo import demo as demo
+    from oma_features.pipelines.exports import export_bop as export_bop
+    from oma_features.pipelines.exports import export_nerfstudio as export_nerfstudio
+    from oma_features.pipelines.exports import export_splat as export_splat
+    from oma_features.pipelines.hloc import export_hloc as export_hloc
+    from oma_features.pipelines.hloc import hloc_extract as hloc_extract
+    from oma_features.pipelines.hloc import hloc_match as hloc_match
+    from oma_features.pipelines.hloc import read_hloc as read_hloc
     from oma_features.pipelines.matching import extract_folder as extract_folder
     from oma_features.pipelines.matching import match as match
     from oma_features.pipelines.matching import match_folder as match_folder

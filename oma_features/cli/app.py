@@ -10,8 +10,23 @@ from typer import Argument, Option
 
 import oma_features as oma
 from oma_features.cli.challenge import challenge
+from oma_features.cli.colmap import colmap
 from oma_features.cli.evaluate import evaluate
-from oma_features.cli.options import Device, Json, Masks, Pairs, Seed, Threads, Weights, report, with_shared_options
+from oma_features.cli.export import export
+from oma_features.cli.options import (
+    CameraModel,
+    Device,
+    Intrinsics,
+    Json,
+    Masks,
+    Pairs,
+    Seed,
+    SingleCamera,
+    Threads,
+    Weights,
+    report,
+    with_shared_options,
+)
 from oma_features.cli.printing import models_table, scene_text
 from oma_features.cli.tasks import track
 from oma_features.cli.tune import tune
@@ -20,6 +35,8 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=N
 app.add_typer(evaluate, name="evaluate")
 app.command()(tune)
 app.add_typer(challenge)
+app.add_typer(colmap, name="colmap")
+app.add_typer(export, name="export")
 
 
 def show_version(asked: bool) -> None:
@@ -53,25 +70,21 @@ def demo(
 def reconstruct(
     images: Annotated[Path, Argument(help="A folder of photos.")],
     out: Annotated[Path, Option(metavar="DIR", help="Where the model goes. A rerun reuses the work in it.")],
-    intrinsics: Annotated[
-        Path | None, Option(metavar="K", help="A 3×3 matrix, a calibration file or a COLMAP model. They stay fixed.")
-    ] = None,
+    intrinsics: Intrinsics = None,
     masks: Masks = None,
-    camera_model: Annotated[
-        str | None, Option(metavar="NAME", help="A COLMAP model. By default SIMPLE_RADIAL.")
-    ] = None,
-    single_camera: Annotated[
-        bool | None,
-        Option("--single-camera/--separate-cameras", help="One camera for all, or one each. By default, by EXIF."),
-    ] = None,
+    camera_model: CameraModel = None,
+    single_camera: SingleCamera = None,
     pairs: Pairs = "auto",
     mapper: Annotated[str, Option(metavar="NAME", help="auto, incremental or global.")] = "auto",
+    hloc: Annotated[
+        tuple[Path, Path] | None, Option(metavar="FEATURES MATCHES", help="Start from these two files of hloc's.")
+    ] = None,
     as_json: Json = False,
     **options: Any,
 ) -> None:
     """Turn a folder of photos into a COLMAP model."""
     cameras: dict[str, Any] = {"intrinsics": intrinsics, "camera_model": camera_model, "single_camera": single_camera}
-    scene = oma.reconstruct(images, out, masks=masks, pairs=pairs, mapper=mapper, **cameras, **options)
+    scene = oma.reconstruct(images, out, masks=masks, pairs=pairs, mapper=mapper, hloc=hloc, **cameras, **options)
     report(scene.summary, scene_text(scene.folder, scene.summary), as_json)
 
 

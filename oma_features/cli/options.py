@@ -18,6 +18,14 @@ Masks = Annotated[
 Pairs = Annotated[
     str, Option(metavar="HOW", help="auto, exhaustive, sequential, retrieval, or a file of two names a line.")
 ]
+Intrinsics = Annotated[
+    Path | None, Option(metavar="K", help="A 3×3 matrix, a calibration file or a COLMAP model. They stay fixed.")
+]
+CameraModel = Annotated[str | None, Option(metavar="NAME", help="A COLMAP model. By default SIMPLE_RADIAL.")]
+SingleCamera = Annotated[
+    bool | None,
+    Option("--single-camera/--separate-cameras", help="One camera for all, or one each. By default, by EXIF."),
+]
 StoreFile = Annotated[Path | None, Option(metavar="FILE", help="Keep features and matches here for later calls.")]
 Weights = Annotated[Path | None, Option(metavar="DIR", help="A folder from `oma fetch`. Also OMA_WEIGHTS.")]
 Device = Annotated[

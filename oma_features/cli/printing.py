@@ -20,6 +20,11 @@ def scene_text(folder: Path, summary: dict[str, Any]) -> str:
     return "\n".join([*lines, f"The result is in {folder.resolve()}; open points.ply to see the cloud."])
 
 
+def matches_text(summary: dict[str, Any]) -> str:
+    counts = summary["counts"]
+    return f"{counts['tracks']} tracks from {counts['verified_pairs']} verified pairs are in {summary['out']}"
+
+
 def models_table(models: list[dict[str, Any]]) -> str:
     rows = [["Name", "Kind", "Trained by", "Licence", "Weights"]] + [
         [

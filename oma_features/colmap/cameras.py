@@ -87,6 +87,20 @@ def make_views(
     return [View(*each) for each in zip(photos, cameras, sources, strict=True)]
 
 
+def view_with(photo: Photo, camera: pycolmap.Camera, fixed: bool) -> View:
+    """A photo with the camera that a user's database or model has for it."""
+    if (camera.width, camera.height) != photo.stored_size:
+        raise InputError(
+            f"{photo.path} is stored as {photo.stored_size[0]}×{photo.stored_size[1]}, but its camera is "
+            f"{camera.width}×{camera.height}: give the images that COLMAP was given"
+        )
+    if camera.model_name not in CAMERA_MODELS or not (camera.verify_params() and camera.mean_focal_length() > 0):
+        raise InputError(f"The {camera.model_name} camera of {photo.name} has no usable focal length")
+    return View(
+        photo, copy.copy(camera), "given" if fixed else "exif" if camera.has_prior_focal_length else "estimated"
+    )
+
+
 def separate_cameras(views: Sequence[View]) -> list[View] | None:
     """The views with a camera each, if some share one for no better reason than their size."""
     guessed = [view.camera.camera_id for view in views if view.source == "estimated" and not view.photo.lens.known]

@@ -39,15 +39,22 @@ def write_database(
             database.write_image(image, use_image_id=True)
             database.write_frame(frame, use_frame_id=True)
             database.write_keypoints(number, view.to_colmap(xy).astype(np.float32))
-        for pair in pairs:
-            view0, view1 = views[pair.image0], views[pair.image1]
-            geometry = pycolmap.TwoViewGeometry(F=pair.F, inlier_matches=pair.indices.astype(np.uint32))
-            geometry.config = pycolmap.TwoViewGeometryConfiguration.UNCALIBRATED
-            if view0.source == view1.source == "given":
-                geometry.config = pycolmap.TwoViewGeometryConfiguration.CALIBRATED
-                geometry.E = view1.K.T @ pair.F @ view0.K
-            database.write_matches(pair.image0 + 1, pair.image1 + 1, pair.indices.astype(np.uint32))
-            database.write_two_view_geometry(pair.image0 + 1, pair.image1 + 1, geometry)
+        write_pairs(database, range(1, len(views) + 1), views, pairs)
+
+
+def write_pairs(
+    database: pycolmap.Database, ids: Sequence[int], views: Sequence[View], pairs: Sequence[VerifiedPair]
+) -> None:
+    """Write checked matches. View i is the database's image `ids[i]`."""
+    for pair in pairs:
+        view0, view1 = views[pair.image0], views[pair.image1]
+        geometry = pycolmap.TwoViewGeometry(F=pair.F, inlier_matches=pair.indices.astype(np.uint32))
+        geometry.config = pycolmap.TwoViewGeometryConfiguration.UNCALIBRATED
+        if view0.source == view1.source == "given":
+            geometry.config = pycolmap.TwoViewGeometryConfiguration.CALIBRATED
+            geometry.E = view1.K.T @ pair.F @ view0.K
+        database.write_matches(ids[pair.image0], ids[pair.image1], pair.indices.astype(np.uint32))
+        database.write_two_view_geometry(ids[pair.image0], ids[pair.image1], geometry)
 
 
 def check(views: Sequence[View], keypoints: Sequence[np.ndarray], pairs: Sequence[VerifiedPair]) -> None:

@@ -77,8 +77,8 @@ class Mapper:
         adjustment.ceres.use_gpu = options.mapper.global_positioning.use_gpu = False
         return options
 
-    def polish(self, model: Reconstruction) -> None:
-        """A last bundle adjustment, with a robust loss, which COLMAP's own last one lacks."""
+    def polish(self, model: Reconstruction, held: pycolmap.BundleAdjustmentConfig | None = None) -> None:
+        """A last bundle adjustment, with a robust loss, which COLMAP's own last one lacks. `held` says what stays."""
         options = pycolmap.BundleAdjustmentOptions(print_summary=False)
         options.refine_focal_length = options.refine_extra_params = not self.fixed_intrinsics
         options.ceres.loss_function_type = pycolmap.LossFunctionType.CAUCHY
@@ -86,10 +86,11 @@ class Mapper:
         solver = options.ceres.solver_options
         solver.num_threads, solver.function_tolerance = self.threads, 3e-4
         solver.max_num_iterations = 15 if self.fixed_intrinsics else 40
-        config = pycolmap.BundleAdjustmentConfig()
+        config = held or pycolmap.BundleAdjustmentConfig()
         for image_id in model.reg_image_ids():
             config.add_image(image_id)
-        config.fix_gauge(pycolmap.BundleAdjustmentGauge.TWO_CAMS_FROM_WORLD)
+        if held is None:
+            config.fix_gauge(pycolmap.BundleAdjustmentGauge.TWO_CAMS_FROM_WORLD)
         # `pycolmap.bundle_adjustment` would do, but it logs whatever the log level is.
         pycolmap.create_default_bundle_adjuster(options, config, model).solve()
         pycolmap.ObservationManager(model).filter_all_points3D(4 * self.zoom, 1.0)

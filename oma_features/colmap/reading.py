@@ -23,6 +23,12 @@ def read_model(folder: Path) -> pycolmap.Reconstruction:
         ) from error
 
 
+def find_model(folder: Path) -> Path:
+    """The folder itself, or the model below it where COLMAP and `oma reconstruct` put theirs."""
+    places = folder, folder / "sparse" / "0", folder / "sparse", folder / "0"
+    return next((place for place in places if any(place.glob("cameras.[bt][ix][nt]"))), folder)
+
+
 def read_cameras(folder: Path, names: Sequence[str]) -> list[pycolmap.Camera]:
     """Each named image's camera. A model with a single camera lends it to all."""
     if (folder / "cameras.txt").exists() and not any(folder.glob("images.*")):

@@ -21,10 +21,11 @@ class Pose:
     inliers: int  # The 3D points that it sees.
 
 
-def colour_points(model: pycolmap.Reconstruction, colours: Sequence[np.ndarray]) -> None:
-    """Give each point the mean colour of its keypoints. `colours[i]` is (N, 3) for image i + 1."""
+def colour_points(model: pycolmap.Reconstruction, colours: Sequence[np.ndarray], ids: Sequence[int] = ()) -> None:
+    """Give each point the mean colour of its keypoints. `colours[i]` is (N, 3) for image `ids[i]`, or else i + 1."""
+    by_id = dict(zip(ids or range(1, len(colours) + 1), colours, strict=True))
     for point in model.points3D.values():
-        seen = [colours[element.image_id - 1][element.point2D_idx] for element in point.track.elements]
+        seen = [by_id[element.image_id][element.point2D_idx] for element in point.track.elements]
         point.color = np.add.reduce(seen, dtype=np.int32) // len(seen)
 
 
@@ -38,9 +39,9 @@ def write_models(models: Sequence[pycolmap.Reconstruction], out: Path) -> None:
 def poses_of(models: Sequence[pycolmap.Reconstruction], views: Sequence[View]) -> dict[str, Pose]:
     """By image name. An image that several models hold counts for the largest."""
     poses = {}
-    for image_id, view in enumerate(views, 1):
+    for view in views:
         for number, model in enumerate(models):
-            if model.exists_image(image_id) and (image := model.image(image_id)).has_pose:
+            if (image := model.find_image_with_name(view.photo.name)) is not None and image.has_pose:
                 K, pose = replace(view, camera=image.camera).upright(image.cam_from_world().matrix())
                 poses[image.name] = Pose(number, pose, K, image.camera_id, image.num_points3D)
                 break

@@ -34,6 +34,12 @@ def to_stored(xy: np.ndarray, upright: Size, orientation: int) -> np.ndarray:
     return centred @ np.array(STORED_AXES[orientation]).T + (np.array(stored_size(upright, orientation)) - 1) / 2
 
 
+def to_upright(xy: np.ndarray, upright: Size, orientation: int) -> np.ndarray:
+    """The inverse of `to_stored`."""
+    centred = xy - (np.array(stored_size(upright, orientation)) - 1) / 2
+    return centred @ np.array(STORED_AXES[orientation]) + (np.array(upright) - 1) / 2
+
+
 def turn_upright(stored: np.ndarray, orientation: int) -> np.ndarray:
     """An array (H, W, ...) in the stored grid, as a viewer would show it."""
     step_x, step_y = np.sum(STORED_AXES[orientation], 1)

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -65,6 +66,10 @@ def list_images(folder: Path) -> list[str]:
         names += [Path(parent, name).relative_to(folder).as_posix() for name in images]
     if not names:
         raise InputError(f"{folder} holds no images ({', '.join(sorted(SUFFIXES))})")
+    return in_order(names)
+
+
+def in_order(names: Iterable[str]) -> list[str]:
     return sorted(names, key=lambda name: (re.sub(r"\d+", lambda digits: digits[0].zfill(20), name), name))
 
 
@@ -73,9 +78,11 @@ def model_in(scene: Path) -> Path | None:
     return next((scene / name for name in ("truth", "sparse/0", "sparse") if (scene / name).is_dir()), None)
 
 
-def read_photos(source: Path, masks: Path | None = None) -> tuple[list[Photo], dict[str, str]]:
-    """The photos of a folder, or a single one, and the reason for each file that cannot be read."""
-    folder, names = (source.parent, [source.name]) if source.is_file() else (source, list_images(source))
+def read_photos(
+    source: Path, masks: Path | None = None, only: Sequence[str] | None = None
+) -> tuple[list[Photo], dict[str, str]]:
+    """The photos of a folder (`only` these, if given), or a single one, and the reason for each that cannot be read."""
+    folder, names = (source.parent, [source.name]) if source.is_file() else (source, only or list_images(source))
     if masks is not None and masks.resolve() == folder.resolve():
         raise InputError(f"The masks are in the images' own folder, {masks}: give them a folder of their own")
     photos, unreadable = [], {}

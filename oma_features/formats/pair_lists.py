@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from oma_features.core.errors import InputError
@@ -43,6 +43,10 @@ def read_pairs(path: Path, names: Sequence[str]) -> list[tuple[str, str]]:
     if not pairs:
         raise InputError(f"{path} lists no pairs: write two image names a line, with their extensions")
     return list(pairs.values())
+
+
+def write_pairs(path: Path, pairs: Iterable[tuple[str, str]]) -> None:
+    path.write_text("".join(f"{name0} {name1}\n" for name0, name1 in pairs), encoding="utf-8")
 
 
 def simplified(name: str) -> str:

@@ -1,6 +1,6 @@
 """Matching two images, and extracting or matching a whole folder into a file."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Unpack
@@ -117,14 +117,18 @@ def match_folder(
 
 @contextmanager
 def collected(
-    photos: list[Photo], unreadable: dict[str, str], settings: Settings, store: Path | None
+    photos: list[Photo],
+    unreadable: dict[str, str],
+    settings: Settings,
+    store: Path | None,
+    kind: Callable[..., Collection] = Collection,
 ) -> Iterator[Collection]:
     """The photos with their features extracted, and the store open and the threads set for the block."""
     chain = settings.chain()
     if store is not None:
         store.parent.mkdir(parents=True, exist_ok=True)
     with using_threads(settings.threads), Store(store) as opened:
-        yield Collection(photos, unreadable, chain, opened, settings.progress)
+        yield kind(photos, unreadable, chain, opened, settings.progress)
 
 
 def store_beside(out: Path) -> Path:

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from oma_features.core.errors import InputError
-from oma_features.core.files import exclusive
+from oma_features.core.files import PathLike, exclusive
 
 GENERATOR = "oma_features"
 FORMAT_VERSION = 1
@@ -29,6 +29,11 @@ def is_ours(path: Path) -> bool:
         return bool(json.loads(path.read_bytes())["generator"] == GENERATOR)
     except (OSError, ValueError, KeyError, TypeError):
         return False
+
+
+def input_folders(images: PathLike, masks: PathLike | None) -> dict[str, str | None]:
+    """For summary.json, where `oma export` finds the pictures by."""
+    return {"image_folder": str(Path(images).resolve()), "mask_folder": str(Path(masks).resolve()) if masks else None}
 
 
 @contextmanager

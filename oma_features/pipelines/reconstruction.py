@@ -19,9 +19,10 @@ from oma_features.core.errors import InputError, ReconstructionError
 from oma_features.core.files import PathLike, write_json
 from oma_features.core.photos import Photo, read_photos
 from oma_features.pipelines.matching import collected
-from oma_features.pipelines.outputs import FORMAT_VERSION, GENERATOR, staged
+from oma_features.pipelines.outputs import FORMAT_VERSION, GENERATOR, input_folders, staged
 from oma_features.pipelines.settings import Options, Settings
 from oma_features.sfm.collection import Collection
+from oma_features.sfm.imported import Imported
 from oma_features.sfm.mapping import MAPPERS, map_tracks
 from oma_features.sfm.pairs import PairChooser
 from oma_features.sfm.store import STORE
@@ -66,10 +67,12 @@ def reconstruct(
     single_camera: bool | None = None,
     pairs: PathLike = "auto",
     mapper: str = "auto",
+    hloc: tuple[PathLike, PathLike] | None = None,
     **options: Unpack[Options],
 ) -> Scene:
     """Find the cameras and a sparse cloud for a folder of photos, and write them to `out`.
 
+    `hloc` names a feature file and a match file of hloc's, to start from in place of our own matches.
     A rerun reuses finished work. If no model is found, `ReconstructionError` says why, and `out` keeps what it held.
     """
     watch, out, settings = Stopwatch(), Path(out), Settings.resolve(options)
@@ -78,14 +81,15 @@ def reconstruct(
     photos, unreadable = read_photos(Path(images), Path(masks) if masks else None)
     require_two(photos, unreadable, images)
     chooser = PairChooser(pairs, [*(photo.name for photo in photos), *unreadable])
+    kind = Collection if hloc is None else Imported.source(*hloc, photos, chooser)
 
     with quiet_colmap():
         views = make_views(photos, intrinsics, camera_model, single_camera)
-        with staged(out) as staging, collected(photos, unreadable, settings, out / STORE) as collection:
+        with staged(out) as staging, collected(photos, unreadable, settings, out / STORE, kind) as collection:
             require_two(collection.photos, collection.unreadable, images)
             views = [view for view in views if view.photo.name not in collection.unreadable]
             watch.lap("extract")
-            graph = build_view_graph(collection, views, chooser, settings.seed)
+            graph = build_view_graph(collection, views, chooser, settings.seed, find_turns=hloc is None)
             watch.lap("match")
             tracks = build_tracks(collection, graph)
             counts = count(collection, graph, tracks)
@@ -121,6 +125,7 @@ def reconstruct(
                 "version": __version__,
                 "format_version": FORMAT_VERSION,
                 **settings.record(collection.chain),
+                **input_folders(images, masks),
                 "mapper": method,
                 "intrinsics": sorted({view.source for view in attempt.views}),
                 "counts": counts | {"posed": len(poses)},
@@ -131,6 +136,9 @@ def reconstruct(
                 "seconds": watch.seconds | {"total": round(sum(watch.seconds.values()), 3)},
             }
             summary["settings"] |= {"pairs": str(pairs), "masks": masks is not None, "threads": first.threads}
+            if hloc is not None:
+                summary["settings"] |= {"extractor": str(hloc[0]), "matcher": str(hloc[1])}
+                summary["checkpoints"] = {}
             write_json(staging / "summary.json", summary)
     return Scene(out, attempt.models, poses, left_out, summary)
 

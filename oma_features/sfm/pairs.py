@@ -1,7 +1,7 @@
 """Which pairs of a collection to match."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from itertools import combinations
 from pathlib import Path
 
@@ -78,6 +78,31 @@ class PairChooser:
                 )
             pairs += [pair for pair, _ in votes.most_common() if pair not in tried][:1]
         return list(dict.fromkeys(pairs))[: max(0, budget(len(self.vectors)) - len(tried))]
+
+
+class NewcomerPairs(PairChooser):
+    """Pairs for adding photos to a model that has the `old` ones. The new ones come first in the collection."""
+
+    def __init__(self, method: PathLike, names: list[str], old: Container[str]) -> None:
+        super().__init__(method, names)
+        self.old = old
+
+    def choose(self, collection: Collection) -> list[Pair]:
+        pairs = [(min(pair), max(pair)) for pair in super().choose(collection)]
+        is_old = np.array([photo.name in self.old for photo in collection.photos])
+        new = np.flatnonzero(~is_old)
+        if self.listed is not None:
+            return pairs
+        if self.vectors is not None:  # New photos that resemble each other most would never meet the model.
+            pairs += most_similar(self.vectors, self.vectors[new], new, lambda _: is_old, RETRIEVED)
+        near = {i for pair in pairs if not is_old[pair[0]] for i in pair}
+        return [pair for pair in dict.fromkeys(pairs) if near.issuperset(pair)]
+
+    def bridges(self, parts: np.ndarray, tried: Iterable[Pair]) -> list[Pair]:
+        return []
+
+    def further(self, inliers: Mapping[Pair, int], tried: Mapping[Pair, int]) -> list[Pair]:
+        return []
 
 
 def budget(count: int) -> int:
