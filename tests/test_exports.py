@@ -13,8 +13,11 @@ import pycolmap
 import pytest
 import trimesh
 from PIL import ExifTags, Image, ImageOps
+from scipy.ndimage import map_coordinates
 
 import oma_features as oma
+from oma_features.colmap.rectified import shots_of
+from oma_features.core.photos import read_photos
 from tests.helpers import ROOT, STORING, K, contents, save_tagged
 
 FORMATS = ("nerfstudio", "splat", "bop")
@@ -23,7 +26,7 @@ CAMERAS = {
     "SIMPLE_RADIAL": [200, 96, 76, -0.08],
     "OPENCV": [200, 206, 101.3, 72.6, 0.06, -0.02, 0.004, -0.007],
     "FULL_OPENCV": [200, 206, 93, 79, 0.06, -0.02, 0.004, -0.007, 0.01, 0.02, 0, 0],
-    "OPENCV_FISHEYE": [300, 306, 101.3, 72.6, 0.25, -0.01, 0.004, 0.002],
+    "OPENCV_FISHEYE": [200, 206, 101.3, 72.6, 0.25, -0.01, 0.004, 0.002],
 }
 DOTS = np.array([[-0.27, -0.2, 1], [0.3, -0.15, 1.1], [0.02, 0.03, 0.9], [-0.2, 0.22, 1.2], [0.25, 0.16, 1]])
 
@@ -114,6 +117,12 @@ def dotted_run(folder, camera_models, tags, pattern="{}.png"):
     return folder
 
 
+def as_shown(stored, tag):
+    picture = Image.fromarray(stored.astype(np.float32))
+    picture.getexif()[ExifTags.Base.Orientation] = tag
+    return np.array(ImageOps.exif_transpose(picture))
+
+
 def centroid(levels, near):
     left, top = np.rint(near).astype(int) - 11
     patch = levels[top : top + 23, left : left + 23].astype(float)
@@ -123,12 +132,21 @@ def centroid(levels, near):
 @pytest.mark.parametrize("kind", FORMATS)
 @pytest.mark.parametrize("cameras", [*zip(CAMERAS), ("PINHOLE", "OPENCV"), ("OPENCV", "OPENCV_FISHEYE")], ids=",".join)
 def test_points_project_onto_their_dots_in_every_orientation(kind, cameras, tmp_path):
-    frames = exported(kind, dotted_run(tmp_path / "run", cameras, range(1, 9)), tmp_path / "out")
-    assert len(frames) == 8
-    for name, frame in frames.items():
+    run = dotted_run(tmp_path / "run", cameras, range(1, 9))
+    frames, given = exported(kind, run, tmp_path / "out"), pycolmap.Reconstruction(run / "sparse/0")
+    unmixed = kind == "nerfstudio" and cameras != ("OPENCV", "OPENCV_FISHEYE")
+    lenses = "opencv" if unmixed else "centred" if kind == "splat" else "pinhole"
+    shots = shots_of(given, read_photos(run / "images")[0], lenses)
+    assert len(frames) == len(shots) == 8
+    for shot in shots:
+        frame = frames[name := shot.view.photo.name]
         picture, xy = Image.open(frame.path), frame.project(DOTS)
-        assert not picture.getexif().get(ExifTags.Base.Orientation, 1) - 1
-        assert np.abs([centroid(np.array(picture)[..., 0], near) - near for near in xy]).max() < 0.01
+        assert picture.getexif().get(ExifTags.Base.Orientation, 1) == 1
+        # Resampled dots of 8 bits tell their places only this well. Planes of floats, redrawn alike, tell more.
+        assert np.abs([centroid(np.array(picture)[..., 0], near) - near for near in xy]).max() < 0.03
+        planes = [shot.redrawn(as_shown(plane, shot.view.photo.orientation)) for plane in np.mgrid[:152, :192] + 0.5]
+        stored = np.transpose([map_coordinates(plane, xy.T[::-1], order=1) for plane in planes[::-1]])
+        assert np.abs(stored - [point.xy for point in given.find_image_with_name(name).points2D]).max() < 0.001
         mask, (x, y) = np.array(Image.open(frame.mask)), np.rint(xy).astype(int).T
         assert (mask.shape, mask[y, x].tolist()) == (picture.size[::-1], [255, 0, 0, 0, 0])
         upright = np.array(Image.open(tmp_path / "run/masks" / name))[..., 0]
@@ -157,12 +175,13 @@ def test_phone_photos_reproject_as_in_sparse_0(kind, phone_run, tmp_path):
     assert frames.keys() == tags.keys()
     for name, frame in frames.items():
         image = model.find_image_with_name(name)
-        x, y = (image.camera.img_from_cam(image.cam_from_world() * xyz) - 0.5).T
+        stored = image.camera.img_from_cam(image.cam_from_world() * xyz)
         # Pillow says which upright pixel is stored where.
         planes = [Image.fromarray(plane.astype(np.float32)) for plane in np.mgrid[:304, :400][::-1]]
         planes = np.stack([p.transpose(STORING[tags[name]]) if tags[name] > 1 else p for p in planes], 2)
-        expected = planes[0, 0] + np.outer(x, planes[0, 1] - planes[0, 0]) + np.outer(y, planes[1, 0] - planes[0, 0])
-        crop = K[:2, 2] - frame.K[:2, 2] if kind == "splat" else 0
+        steps = np.array([planes[0, 1], planes[1, 0]]) - planes[0, 0]
+        expected, centre = (planes[0, 0] + (xy - 0.5) @ steps for xy in (stored, image.camera.params[2:]))
+        crop = centre - frame.K[:2, 2] if kind == "splat" else 0
         assert np.abs(frame.project(xyz) + crop - expected).max() < 0.01
     if kind == "nerfstudio":
         assert frames["0.jpg"].path.read_bytes() == (run.parent / "photos/0.jpg").read_bytes()

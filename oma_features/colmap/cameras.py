@@ -96,9 +96,8 @@ def view_with(photo: Photo, camera: pycolmap.Camera, fixed: bool) -> View:
         )
     if camera.model_name not in CAMERA_MODELS or not (camera.verify_params() and camera.mean_focal_length() > 0):
         raise InputError(f"The {camera.model_name} camera of {photo.name} has no usable focal length")
-    return View(
-        photo, copy.copy(camera), "given" if fixed else "exif" if camera.has_prior_focal_length else "estimated"
-    )
+    source = "given" if fixed else "exif" if camera.has_prior_focal_length else "estimated"
+    return View(photo, copy.copy(camera), source)
 
 
 def separate_cameras(views: Sequence[View]) -> list[View] | None:

@@ -31,18 +31,19 @@ def new_views(
 ) -> list[View]:
     """Unless told of its camera, a photo takes the one that the old photos with its EXIF and size have in common."""
     views, last = make_views(photos, intrinsics, camera_model, shared), max(model.cameras)
-    for i, view in enumerate(views):
-        camera = copy.copy(view.camera)
-        camera.camera_id += last
-        views[i] = replace(view, camera=camera)
-        alike = [
-            v.camera for v in old if (v.photo.lens, v.photo.stored_size) == (view.photo.lens, view.photo.stored_size)
-        ]
+    told, lone = any(each is not None for each in (intrinsics, camera_model, shared)), lone_rigs(model)
+
+    def placed(view: View) -> View:
+        photo, camera = view.photo, copy.copy(view.camera)
+        alike = [v.camera for v in old if (v.photo.lens, v.photo.stored_size) == (photo.lens, photo.stored_size)]
         # One old photo of the same size and without EXIF may be chance.
-        sure = len({each.camera_id for each in alike}) == 1 and (view.photo.lens.known or len(alike) > 1)
-        if sure and intrinsics is camera_model is shared is None and alike[0].camera_id in lone_rigs(model):
-            views[i] = view_with(view.photo, alike[0], fixed=True)
-    return views
+        sure = len({each.camera_id for each in alike}) == 1 and (photo.lens.known or len(alike) > 1)
+        if sure and not told and alike[0].camera_id in lone:
+            return view_with(photo, alike[0], fixed=True)
+        camera.camera_id += last
+        return replace(view, camera=camera)
+
+    return [*map(placed, views)]
 
 
 def lone_rigs(model: Reconstruction) -> dict[int, int]:
@@ -53,9 +54,8 @@ def lone_rigs(model: Reconstruction) -> dict[int, int]:
 def add_images(model: Reconstruction, views: Sequence[View]) -> list[int]:
     """Add those that the model lacks, without poses. Returns every view's image id."""
     ids, rigs = {image.name: image_id for image_id, image in model.images.items()}, lone_rigs(model)
-    for number, view in enumerate(
-        (view for view in views if view.photo.name not in ids), 1 + max(*model.images, *model.frames)
-    ):
+    new = [view for view in views if view.photo.name not in ids]
+    for number, view in enumerate(new, 1 + max(*model.images, *model.frames)):
         camera_id = view.camera.camera_id
         if camera_id not in rigs:
             rig = pycolmap.Rig(rig_id=rigs.setdefault(camera_id, max(model.rigs) + 1))
@@ -90,8 +90,7 @@ def build_on(
     ids = add_images(model, views)
     starts = np.array([model.image(image_id).num_points2D() for image_id in ids])
     for image_id, view, xy in zip(ids, views, keypoints, strict=True):
-        image, ours = model.image(image_id), view.to_colmap(xy).astype(np.float32)
-        image.points2D = pycolmap.Point2DList([*map(copy.copy, image.points2D), *map(pycolmap.Point2D, ours)])
+        model.image(image_id).points2D.extend(map(pycolmap.Point2D, view.to_colmap(xy).astype(np.float32)))
     shifted = [replace(pair, indices=pair.indices + starts[[pair.image0, pair.image1]]) for pair in pairs]
     with pycolmap.Database.open(database) as opened:
         with pycolmap.DatabaseTransaction(opened):
@@ -115,6 +114,12 @@ def without_points(given: Reconstruction) -> Reconstruction:
     model = copy.deepcopy(given)
     for point_id in given.point3D_ids():
         model.delete_point3D(point_id)
+    return model
+
+
+def only_poses(given: Reconstruction) -> Reconstruction:
+    model = without_points(given)  # The next call alone leaves the images' counts of points as they were.
+    model.delete_all_points2D_and_points3D()
     return model
 
 

@@ -99,7 +99,8 @@ def write_features(file: h5py.File, photo: Photo, features: Features, uncertaint
         group["scales"] = arrays["scales"]
     if "orientations" in arrays:
         group["oris"] = np.degrees(turned(arrays["orientations"], np.array(STORED_AXES[photo.orientation])))
-    group.attrs["checkpoint"] = features.checkpoint
+    folder = photo.path.absolute().parents[photo.name.count("/")]
+    group.attrs.update(checkpoint=features.checkpoint, image_dir=str(folder))
 
 
 def read_features(file: h5py.File, photo: Photo, checkpoint: str = "hloc") -> Keypoints | None:

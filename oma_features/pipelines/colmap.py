@@ -75,7 +75,7 @@ def colmap_triangulate(
     """Make new points for a model's images, whose poses and cameras stay. `out` is laid out as by `reconstruct`."""
     with quiet_colmap():
         given, settings = read_input(Path(model), Path(out)), Settings.resolve(options)
-        given.delete_all_points2D_and_points3D()
+        given = posed.only_poses(given)
         cameras = posed.posed_cameras(given)
         views, unreadable = views_of(cameras, images, masks, fixed=True)
         chooser = PairChooser(pairs, list(cameras))

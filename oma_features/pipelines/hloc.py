@@ -68,7 +68,6 @@ def hloc_extract(
             file.attrs["extraction"] = collection.extraction
             for photo in collection.photos:
                 hloc.write_features(file, photo, collection.features(photo, 0), zoom(photo, settings))
-                file[photo.name].attrs["image_dir"] = str(folder.resolve())
     return path
 
 
