@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import sqlite3
+from contextlib import closing
 
 import numpy as np
 import pycolmap
@@ -99,6 +101,24 @@ def test_filling_in_place_follows_exif_and_names_missing_images(rendered, tmp_pa
     assert np.abs(np.median(seen[:, :2] / seen[:, 2:] + 0.5 - (SIZE - xy1), 0)).max() < 0.05
 
 
+def test_filling_leaves_an_older_database_in_its_own_form(rendered, tmp_path):
+    database = new_database(tmp_path / "database.db", rendered.images)
+    (tmp_path / "pairs.txt").write_text("0.png 1.png")
+    with closing(sqlite3.connect(database)) as connection:
+        connection.executescript("""
+            DROP TABLE pose_priors;
+            CREATE TABLE pose_priors (image_id INTEGER PRIMARY KEY, position BLOB, coordinate_system INTEGER);
+            INSERT INTO pose_priors VALUES (1, zeroblob(24), 0);
+            ALTER TABLE two_view_geometries DROP COLUMN tvec;
+            PRAGMA user_version = 3900;
+        """)
+        queries = "SELECT sql FROM sqlite_master", "SELECT * FROM pose_priors", "PRAGMA user_version"
+        before = [connection.execute(query).fetchall() for query in queries]
+        oma.colmap_fill(database, rendered.images, in_place=True, pairs=tmp_path / "pairs.txt", **FAST)
+        assert [connection.execute(query).fetchall() for query in queries] == before
+        assert connection.execute("SELECT rows > 100 FROM two_view_geometries").fetchall() == [(1,)]
+
+
 def test_triangulated_points_lie_on_the_true_surface(rendered, tmp_path, cli):
     code, *_ = cli("colmap", "triangulate", rendered.folder / "truth", rendered.images, "--out", tmp_path)
     model = pycolmap.Reconstruction(tmp_path / "sparse/0")
@@ -112,6 +132,9 @@ def test_triangulated_points_lie_on_the_true_surface(rendered, tmp_path, cli):
     assert np.median(np.abs(depths / rendered.renderer.depth(K, rendered.poses["2.png"], SIZE)[y, x] - 1)) < 0.002
     colours = np.array(Image.open(rendered.images / "2.png"))[y, x].astype(int)
     assert np.median(np.abs(colours - [point.color for point in points])) < 6
+    with closing(sqlite3.connect(tmp_path / "database.db")) as connection:  # What COLMAP 3 prepares when it opens one.
+        connection.execute("CREATE TABLE IF NOT EXISTS pose_priors (image_id INTEGER)")
+        connection.execute("SELECT prior_qw, prior_tz FROM images JOIN pose_priors USING (image_id)")
     assert oma.export_splat(tmp_path, tmp_path / "splat")["images"] == 6
 
 

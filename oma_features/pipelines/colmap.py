@@ -1,6 +1,6 @@
 """Jobs on a user's own COLMAP database or model."""
 
-import tempfile
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -46,20 +46,17 @@ def colmap_fill(
     target, settings = Path(out or database), Settings.resolve(options)
     if target.exists() and not in_place:
         raise InputError(f"{target} exists already: delete it, or give another --out")
-    with quiet_colmap(), tempfile.TemporaryDirectory() as scratch:
-        existing.copy_database(Path(database), copy := Path(scratch, "database.db"))
-        if not (cameras := existing.cameras_in(copy)):
+    with quiet_colmap():
+        if not (cameras := existing.cameras_in(Path(database))):
             raise InputError(f"{database} has no images: add them first, as with `colmap feature_extractor`")
         views, unreadable = views_of(cameras, images, masks, fixed=False)
         chooser = PairChooser(pairs, list(cameras))
         with collected([view.photo for view in views], unreadable, settings, store_beside(target)) as collection:
             views, graph, tracks = tracked(collection, views, chooser, settings.seed)
-        existing.refill(copy, views, tracks.keypoints, tracks.pairs)
-        if in_place:  # A program that has it open would not see a new file, and might replay its journal into one.
-            existing.copy_database(copy, target)
-        else:
-            with atomic(target) as new:
-                existing.copy_database(copy, new)
+        with nullcontext(target) if in_place else atomic(target) as path:
+            if not in_place:
+                existing.copy_database(Path(database), path)
+            existing.refill(path, views, tracks.keypoints, tracks.pairs)
     return summarise(collection, settings) | {"out": str(target), "counts": count(collection, graph, tracks)}
 
 
@@ -162,6 +159,7 @@ def build(
         with progress_bar("Mapping", given.num_reg_images() + len(new), settings.progress) as advance:
             found = tracks.keypoints, tracks.colours, tracks.pairs
             model = posed.build_on(given, views, *found, mapper, staging / "database.db", advance)
+        existing.open_to_older(staging / "database.db")
         poses = results.poses_of([model], views)
         left_out = collection.unreadable | explain_unposed(collection, graph, poses)
         counts = count(collection, graph, tracks) | {"posed": model.num_reg_images()}

@@ -32,7 +32,7 @@ def is_ours(path: Path) -> bool:
 
 
 def input_folders(images: PathLike, masks: PathLike | None) -> dict[str, str | None]:
-    """For summary.json, where `oma export` finds the pictures by."""
+    """For summary.json, so that `oma export` finds the pictures."""
     return {"image_folder": str(Path(images).resolve()), "mask_folder": str(Path(masks).resolve()) if masks else None}
 
 
