@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from oma_features.core.errors import InputError
-from oma_features.core.files import exclusive
+from oma_features.core.files import PathLike, exclusive
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +46,11 @@ def is_ours(path: Path) -> bool:
         return bool(json.loads(path.read_bytes())["generator"] == GENERATOR)
     except (OSError, ValueError, KeyError, TypeError):
         return False
+
+
+def input_folders(images: PathLike, masks: PathLike | None) -> dict[str, str | None]:
+    """For summary.json, so that `oma export` finds the pictures."""
+    return {"image_folder": str(Path(images).resolve()), "mask_folder": str(Path(masks).resolve()) if masks else None}
 
 
 @contextmanager
