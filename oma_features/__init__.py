@@ -33,12 +33,16 @@ _MODULES = {
     "matchers.dense.model": ["MaskedDenseMatcher"],
     "matchers.nearest": ["NearestMatcher"],
     "matchers.refinement": ["refine"],
+    "objects.prompts": ["Prompt"],
     "pipelines.colmap": ["colmap_extend", "colmap_fill", "colmap_triangulate"],
     "pipelines.demo": ["demo"],
     "pipelines.exports": ["export_bop", "export_nerfstudio", "export_splat"],
     "pipelines.hloc": ["export_hloc", "hloc_extract", "hloc_match", "read_hloc"],
     "pipelines.matching": ["extract_folder", "match", "match_folder"],
     "pipelines.reconstruction": ["Scene", "reconstruct"],
+    "pipelines.scan": ["Scan"],
+    "pipelines.scanner": ["ObjectScanner", "ScanState"],
+    "pipelines.scanning": ["reconstruct_object"],
     "pipelines.tasks": ["track_file"],
     "tasks.colours": ["pca_colours"],
     "tasks.pose": ["ObjectPose", "PoseEstimator"],
@@ -93,6 +97,7 @@ if TYPE_CHECKING:
     from oma_features.matchers.dense.model import MaskedDenseMatcher as MaskedDenseMatcher
     from oma_features.matchers.nearest import NearestMatcher as NearestMatcher
     from oma_features.matchers.refinement import refine as refine
+    from oma_features.objects.prompts import Prompt as Prompt
     from oma_features.pipelines.colmap import colmap_extend as colmap_extend
     from oma_features.pipelines.colmap import colmap_fill as colmap_fill
     from oma_features.pipelines.colmap import colmap_triangulate as colmap_triangulate
@@ -109,6 +114,10 @@ if TYPE_CHECKING:
     from oma_features.pipelines.matching import match_folder as match_folder
     from oma_features.pipelines.reconstruction import Scene as Scene
     from oma_features.pipelines.reconstruction import reconstruct as reconstruct
+    from oma_features.pipelines.scan import Scan as Scan
+    from oma_features.pipelines.scanner import ObjectScanner as ObjectScanner
+    from oma_features.pipelines.scanner import ScanState as ScanState
+    from oma_features.pipelines.scanning import reconstruct_object as reconstruct_object
     from oma_features.pipelines.tasks import track_file as track_file
     from oma_features.tasks.colours import pca_colours as pca_colours
     from oma_features.tasks.pose import ObjectPose as ObjectPose

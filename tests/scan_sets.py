@@ -76,6 +76,7 @@ def write_scan(folder, frames, points, *, keyframe_every, neighbours=2, lost=(),
         "counts": counts | {"loop_closures": 1, "points": points},
         "seconds": {"masks": 2, "map": 1, "total": 3},
     }
+    summary |= {"frames": [f"{n:06}.jpg" for n in range(frames)]}
     summary |= {"keyframes": keyframes, "lost_frames": list(lost), "loop_closures": [loop]}
     write_json(folder / "summary.json", summary | {"good": not problems, "problems": list(problems)})
     write_json(folder / "poses.json", poses)

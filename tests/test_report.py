@@ -9,6 +9,7 @@ from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
 import oma_features as oma
+from oma_features.core.photos import read_photos
 from oma_features.pipelines.outputs import is_our_report, staged
 from oma_features.viz.report.advice import Shot, scene_findings
 from oma_features.viz.report.page import write_report
@@ -81,7 +82,7 @@ def scan(tmp_path_factory):
     folder = tmp_path_factory.mktemp("scan")
     write_scan(folder, 40, 60_000, keyframe_every=5, lost=range(20, 24), interpolated=[7], problems=[PROBLEM])
     before = contents(folder)
-    write_report(folder)
+    write_report(folder, read_photos(folder / "images")[0])
     assert contents(folder).keys() - before.keys() == {folder / "report.html"}
     return folder
 
@@ -160,7 +161,8 @@ def test_the_timeline_chooses_frames(scan, visit):
 
 
 def test_a_thousand_images_and_a_million_points(tmp_path, visit):
-    write_report(write_scan(tmp_path, 1000, 1_000_000, keyframe_every=1, neighbours=12))
+    write_scan(tmp_path, 1000, 1_000_000, keyframe_every=1, neighbours=12)
+    write_report(tmp_path, read_photos(tmp_path / "images")[0])
     assert (tmp_path / "report.html").stat().st_size < 15e6
     assert {image for edge in embedded(tmp_path)["edges"] for image in edge[:2]} == set(range(1000))
     page = visit(tmp_path)

@@ -28,6 +28,7 @@ from oma_features.cli.options import (
     with_shared_options,
 )
 from oma_features.cli.printing import models_table, scene_text
+from oma_features.cli.scans import locate, scan
 from oma_features.cli.tasks import track
 from oma_features.cli.tune import tune
 
@@ -137,6 +138,8 @@ def match(
     report(summary, f"{summary['matches']} matches; {fit}", as_json)
 
 
+app.command("object")(scan)
+app.command()(locate)
 app.command()(track)
 
 

@@ -57,6 +57,13 @@ def with_shared_options(command: Callable[..., None]) -> Callable[..., None]:
     return with_options(command, SHARED, command)
 
 
+def with_scan_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Likewise, without those for keypoints."""
+    names = "preset", "settings", "weights", "device", "threads", "seed"
+    matcher = Annotated[str | None, Option(metavar="MODEL", help="A dense matcher. By default dense.")]
+    return with_options(command, {name: SHARED[name] for name in names} | {"matcher": matcher}, command)
+
+
 def with_options(command: Callable[..., Any], options: dict[str, Any], run: Callable[..., None]) -> Callable[..., None]:
     """`run`, looking to typer like `command` with `options` in place of its `**options`. Its own of a name win."""
     own = [each for each in inspect.signature(command).parameters.values() if each.kind is not each.VAR_KEYWORD]

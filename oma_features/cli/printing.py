@@ -1,5 +1,6 @@
 """Results as text."""
 
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -7,8 +8,6 @@ SHOWN = 10  # Images left out; summary.json has all.
 
 
 def scene_text(folder: Path, summary: dict[str, Any]) -> str:
-    from oma_features.pipelines.outputs import report_path
-
     counts, left_out = summary["counts"], summary["left_out"]
     lines = [f"Posed {counts['posed']} of {counts['images']} images in {summary['seconds']['total']:.1f} s."]
     lines += [
@@ -19,12 +18,41 @@ def scene_text(folder: Path, summary: dict[str, Any]) -> str:
     lines += [f"  Left out {name}: {reason}" for name, reason in list(left_out.items())[:SHOWN]]
     if len(left_out) > SHOWN:
         lines.append(f"  And {len(left_out) - SHOWN} more: see {folder / 'summary.json'}")
-    return "\n".join([*lines, f"The result is in {folder.resolve()}; open {report_path(folder).name} to see it."])
+    return "\n".join([*lines, result_text(folder)])
 
 
 def matches_text(summary: dict[str, Any]) -> str:
     counts = summary["counts"]
     return f"{counts['tracks']} tracks from {counts['verified_pairs']} verified pairs are in {summary['out']}"
+
+
+def scan_text(folder: Path, summary: dict[str, Any]) -> str:
+    counts = summary["counts"]
+    lines = [
+        f"Posed {counts['posed']} of {counts['frames']} frames from {counts['keyframes']} keyframes, and found "
+        f"{counts['points']} points, in {summary['seconds']['total']:.1f} s."
+    ]
+    if lost := summary["lost_frames"]:
+        runs = [[frame for _, frame in run] for _, run in groupby(enumerate(lost), lambda each: each[1] - each[0])]
+        listed = ", ".join(f"{run[0]} to {run[-1]}" if run[1:] else str(run[0]) for run in runs[:SHOWN])
+        lines.append(f"The object was not seen in the frames {listed}{' and more' * (len(runs) > SHOWN)}.")
+    if not summary["good"]:
+        lines.append("This is not a good scan: do not rely on it.")
+    return "\n".join([*lines, result_text(folder)])
+
+
+def result_text(folder: Path) -> str:
+    from oma_features.pipelines.outputs import report_path
+
+    return f"The result is in {folder.resolve()}; open {report_path(folder).name} to see it."
+
+
+def located_text(poses: dict[str, Any]) -> str:
+    def text(pose: dict[str, Any]) -> str:
+        rows = "; ".join(" ".join(f"{value:.5g}" for value in row) for row in pose["cam_from_object"])
+        return f"{pose['inliers']} inliers, cam_from_object [{rows}]"
+
+    return "\n".join(f"{name}: {text(pose) if pose else 'not found'}" for name, pose in poses.items())
 
 
 def models_table(models: list[dict[str, Any]]) -> str:

@@ -88,11 +88,16 @@ def read_photos(
             except ImageError as error:
                 unreadable[name] = str(error)
     if masks is not None:
-        by_stem: dict[str, list[str]] = {}
-        for name in list_images(masks):
-            by_stem.setdefault(without_suffix(name).casefold(), []).append(name)
+        by_stem = mask_index(masks)
         photos = [with_mask(photo, masks, by_stem) for photo in photos]
     return photos, unreadable
+
+
+def mask_index(folder: Path) -> dict[str, list[str]]:
+    by_stem: dict[str, list[str]] = {}
+    for name in list_images(folder):
+        by_stem.setdefault(without_suffix(name).casefold(), []).append(name)
+    return by_stem
 
 
 def read_photo(folder: Path, name: str) -> Photo:

@@ -14,6 +14,7 @@ from oma_features.objects.keyframes import KeyframeGraph
 from oma_features.objects.poses import Solution
 from oma_features.zoo.sampling import expected_error
 
+MIN_POINTS = 100
 P = dict(cert=0.1, sig=4.0, tol=3.0, near=8, smooth=24, carve=0.1, sup=1, edge=2, cell=2.0)
 
 
@@ -22,6 +23,7 @@ class Cloud:
     points: np.ndarray  # (N, 3)
     colours: np.ndarray  # (N, 3) uint8
     normals: np.ndarray  # (N, 3), outwards
+    spacing: float
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,12 +36,14 @@ class Depths:
     eye: np.ndarray
 
 
-def dense_cloud(graph: KeyframeGraph, solution: Solution) -> Cloud:
+def dense_cloud(graph: KeyframeGraph, solution: Solution) -> Cloud | None:
     keyframes = {frame: graph.keyframes[frame] for frame in solution.points}
     pixel = pixel_width(keyframes, solution)
     depths = {frame: depths_of(frame, graph, solution, pixel) for frame in keyframes}
     parts = [fused(frame, depths, keyframes, solution, pixel) for frame in keyframes]
     points, weights, colours, eyes = (np.concatenate(column) for column in zip(*parts, strict=True))
+    if len(points) < MIN_POINTS:
+        return None
 
     # A hand hides part of the object, so a true point too falls outside some masks: as often as the anchors do.
     anchors = np.concatenate(list(solution.points.values()))
@@ -53,7 +57,8 @@ def dense_cloud(graph: KeyframeGraph, solution: Solution) -> Cloud:
     points, colours, sight = np.split(np.stack([np.bincount(cells, each) / total for each in columns.T], 1), 3, 1)
     points, normals = smoothed(points, total, sight)
     kept = outside_masks(points, keyframes, solution) <= usual + P["carve"]
-    return Cloud(points[kept], colours[kept].round().astype(np.uint8), normals[kept])
+    cloud = Cloud(points[kept], colours[kept].round().astype(np.uint8), normals[kept], P["cell"] * pixel)
+    return cloud if kept.sum() >= MIN_POINTS else None
 
 
 def pixel_width(keyframes: Mapping[int, Cutout], solution: Solution) -> float:
@@ -109,9 +114,8 @@ def fused(
         total, support = total + weights, support + agrees
         against += (rows >= 0) & (gaps > 2 * tolerance)  # It would hide what the other keyframe sees.
     kept = (support >= P["sup"]) & (support > against)
-    x, y = own.grid[kept].astype(int).T
     eyes = np.tile(own.eye, (kept.sum(), 1))
-    return sums[kept] / total[kept, None], total[kept], keyframes[frame].picture.bytes[y, x], eyes
+    return sums[kept] / total[kept, None], total[kept], keyframes[frame].colours_at(own.grid[kept]), eyes
 
 
 def seen_from(points: np.ndarray, cutout: Cutout, solution: Solution) -> tuple[np.ndarray, np.ndarray]:

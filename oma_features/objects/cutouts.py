@@ -60,6 +60,10 @@ class Cutout:
         moments = cv2.moments(self.crop.mask.view(np.uint8))
         return self.crop.to_image(np.array([moments["m10"], moments["m01"]]) / max(moments["m00"], 1))
 
+    def colours_at(self, xy: np.ndarray) -> np.ndarray:
+        x, y = xy.round().astype(int).T
+        return self.picture.bytes[y, x]
+
     def found_in(self, other: "Cutout", ends: np.ndarray, affines: np.ndarray) -> Followed:
         rows, nothing = np.arange(len(ends)), np.zeros(len(ends), bool)
         guess = Followed(

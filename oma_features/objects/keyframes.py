@@ -14,7 +14,6 @@ from oma_features.zoo.dense import DenseMatcher
 from oma_features.zoo.sampling import Followed, follow
 
 REVISION = 1  # As in `sfm/collection.py`.
-MAX_CHANGE = 0.2  # Of view, from a frame's source.
 MIN_MATCHABILITY = 0.5
 MIN_ALIGNED_SHARE, MIN_ALIGNED = 0.4, 30
 MIN_MATCHES = 15
@@ -40,10 +39,13 @@ class Sighting:
 
 
 class KeyframeGraph:
-    """With `every`, each so many-th frame is a keyframe, whatever it shows."""
+    """A frame stays with its source until the view has changed by `max_change`.
 
-    def __init__(self, matcher: DenseMatcher, store: Store, every: int | None = None) -> None:
-        self.matcher, self.store, self.every = matcher, store, every
+    With `every`, each so many-th frame is a keyframe, whatever it shows.
+    """
+
+    def __init__(self, matcher: DenseMatcher, store: Store, max_change: float = 0.2, every: int | None = None) -> None:
+        self.matcher, self.store, self.max_change, self.every = matcher, store, max_change, every
         self.key = key_of("objects", REVISION, matcher.fingerprint(), str(matcher.compute_dtype))
         self.encoded = lru_cache(8)(lambda cutout: matcher.prepare(cutout.picture))
         self.keyframes: dict[int, Cutout] = {}
@@ -88,7 +90,7 @@ class KeyframeGraph:
         if self.every:
             return cutout.frame - keyframe.frame < self.every
         starts, ends = keyframe.crop.to_image(keyframe.anchors[found.rows]), cutout.crop.to_image(found.ends)
-        return change_of_view(starts, ends) < MAX_CHANGE
+        return change_of_view(starts, ends) < self.max_change
 
     def attach(self, source: Cutout, cutout: Cutout, found: Followed, matchability: float) -> float:
         self.source, self.last = source, (cutout, found)
@@ -116,7 +118,7 @@ class KeyframeGraph:
         """The last frame may show a side that no keyframe does."""
         if self.last is not None and (cutout := self.last[0]).frame not in self.keyframes:
             starts = self.keyframes[self.sightings[-1].host].anchors[self.last[1].rows]
-            if change_of_view(starts, self.last[1].ends) > MAX_CHANGE / 2:
+            if change_of_view(starts, self.last[1].ends) > self.max_change / 2:
                 self.sightings.pop()
                 self.promote(cutout)
 

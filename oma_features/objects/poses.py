@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
-from scipy.spatial.transform import Rotation, Slerp
+from scipy.spatial.transform import Rotation
 
 from oma_features.colmap.cameras import View
 from oma_features.colmap.database import VerifiedPair
@@ -30,6 +30,7 @@ MAX_MISFIT = 4.0
 MAX_STRAIN = 0.08
 REGROWN_SIGHTINGS = 400  # For each keyframe.
 MAX_DRIFT = 0.15  # Of the angle turned. A loop closure that asks for more has met a look-alike.
+MIN_POSING, MAX_POSING = 40, 300  # The most exact points that pose a frame between keyframes.
 MAX_GAP = 10  # The most frames in a row whose poses are interpolated.
 
 
@@ -199,7 +200,7 @@ def find_poses(graph: KeyframeGraph, views: Mapping[int, View], scratch: Path, s
 
     for seen in (each for each in graph.sightings if each.frame not in graph.keyframes):
         seen = part_of(seen, np.isfinite(points[seen.host][seen.rows, 0]))
-        seen = part_of(seen, seen.aligned) if seen.aligned.mean() > 0.4 else seen
+        seen = part_of(seen, np.argsort(seen.errors)[: max(MIN_POSING, min(MAX_POSING, 3 * len(seen.rows) // 4))])
         view = solver.views[seen.frame]
         pose, inliers = resect(view.rays(seen.xy), points[seen.host][seen.rows], view.K[0, 0] / solver.zoom, seed)
         if inliers.any():

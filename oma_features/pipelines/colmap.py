@@ -17,8 +17,8 @@ from oma_features.core.files import PathLike, atomic, write_json
 from oma_features.core.photos import in_order, list_images, read_photos
 from oma_features.core.progress import progress_bar
 from oma_features.pipelines.matching import collected, store_beside, summarise
-from oma_features.pipelines.outputs import FORMAT_VERSION, GENERATOR, input_folders, staged
-from oma_features.pipelines.reconstruction import Scene, Stopwatch, count, explain_unposed, pose_records, require_two
+from oma_features.pipelines.outputs import FORMAT_VERSION, GENERATOR, Stopwatch, input_folders, pose_records, staged
+from oma_features.pipelines.reconstruction import Scene, count, explain_unposed, require_two
 from oma_features.pipelines.settings import Options, Settings
 from oma_features.sfm.collection import Collection
 from oma_features.sfm.pairs import NewcomerPairs, PairChooser
@@ -178,6 +178,6 @@ def build(
         summary: dict[str, Any] = {"generator": GENERATOR, "version": __version__, "format_version": FORMAT_VERSION}
         summary |= settings.record(collection.chain) | folders
         summary |= {"counts": counts, "computed": dict(collection.computed), "models": [results.describe(model)]}
-        summary |= {"left_out": left_out, "seconds": watch.seconds | {"total": round(sum(watch.seconds.values()), 3)}}
+        summary |= {"left_out": left_out, "seconds": watch.record()}
         write_json(staging / "summary.json", summary)
     return Scene(out, [model], poses, left_out, summary)

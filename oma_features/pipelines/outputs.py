@@ -3,27 +3,61 @@
 import json
 import logging
 import shutil
-from collections.abc import Iterator
+import time
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from oma_features.core.errors import InputError
-from oma_features.core.files import PathLike, exclusive
+from oma_features.core.files import PathLike, exclusive, walk
+
+if TYPE_CHECKING:
+    from oma_features.colmap.results import Pose
 
 log = logging.getLogger(__name__)
 
 GENERATOR = "oma_features"
 FORMAT_VERSION = 1
 RESULTS = ("summary.json", "sparse", "poses.json", "points.ply", "database.db")
+EXTRAS = ("images", "masks", "preview.png", "keyframes.safetensors", "mesh.ply")  # Of a scan.
 REPORTS = ("report.html", "oma-report.html")  # The second serves where the user has a file of the first name.
 WHOLE = "whole"  # Marks that all old results have been set aside, so that any in their place are new.
 
 
-def check_output(out: Path) -> None:
-    """Refuse a folder in which we would replace another program's results."""
-    present = [name for name in RESULTS if (out / name).exists()]
+@dataclass
+class Stopwatch:
+    seconds: dict[str, float] = field(default_factory=dict)
+    last: float = field(default_factory=time.perf_counter)
+
+    def lap(self, stage: str) -> None:
+        start, self.last = self.last, time.perf_counter()
+        self.seconds[stage] = self.seconds.get(stage, 0) + self.last - start
+
+    def record(self) -> dict[str, float]:
+        return {stage: round(s, 3) for stage, s in (self.seconds | {"total": sum(self.seconds.values())}).items()}
+
+
+def pose_records(poses: Mapping[str, "Pose"]) -> dict[str, Any]:
+    return {
+        name: vars(pose)
+        | {"cam_from_world": pose.cam_from_world.tolist(), "K": pose.K.tolist(), "time_s": None, "measured": True}
+        for name, pose in poses.items()
+    }
+
+
+def check_output(out: Path, extras: Sequence[str] = ()) -> None:
+    """Refuse a folder in which we would replace another program's results, or files that the user put among ours."""
+    summary = summary_in(out)
+    others = [name for name in (*RESULTS, *extras) if not summary or name not in (*RESULTS, *summary.get("files", ()))]
+    present = [name for name in others if (out / name).exists()]
     present = [name for name in present if not (out / name).is_dir() or any((out / name).iterdir())]
-    if present and not is_ours(out / "summary.json"):
+    frames = {Path(name).with_suffix("") for name in summary.get("frames", ())}
+    for folder in (out / name for name in extras if name not in others and (out / name).is_dir()):
+        files = (parent / name for parent, _, names in walk(folder) for name in names)
+        present += [str(f.relative_to(out)) for f in files if f.relative_to(folder).with_suffix("") not in frames][:3]
+    if present:
         raise InputError(f"{out} holds {', '.join(present)} that oma_features did not write: give another --out")
     report_path(out)
 
@@ -48,19 +82,28 @@ def is_ours(path: Path) -> bool:
         return False
 
 
+def summary_in(folder: Path) -> dict[str, Any]:
+    """Empty if there is none of ours."""
+    return json.loads((folder / "summary.json").read_bytes()) if is_ours(folder / "summary.json") else {}
+
+
 def input_folders(images: PathLike, masks: PathLike | None) -> dict[str, str | None]:
     """For summary.json, so that `oma export` finds the pictures."""
     return {"image_folder": str(Path(images).resolve()), "mask_folder": str(Path(masks).resolve()) if masks else None}
 
 
 @contextmanager
-def staged(out: Path) -> Iterator[Path]:
-    """Lock `out` and yield an empty folder. If the block succeeds, the results in it move to `out`."""
+def staged(out: Path, extras: Sequence[str] = ()) -> Iterator[Path]:
+    """Lock `out` and yield an empty folder. If the block succeeds, the results in it move to `out`.
+
+    `extras` are those of `EXTRAS` that the job will write, and will list under "files" in its summary.
+    """
     staging, previous = out / ".staging", out / ".previous"
     if not previous.exists():
-        check_output(out)
+        check_output(out, extras)
     with exclusive(out):
         roll_back(out, previous)
+        check_output(out, extras)
         shutil.rmtree(staging, ignore_errors=True)
         staging.mkdir()
         try:
@@ -70,7 +113,7 @@ def staged(out: Path) -> Iterator[Path]:
                 (staging / REPORTS[0]).rename(staging / report.name)
             for journal in ("database.db-wal", "database.db-shm"):  # SQLite would replay them into the new database.
                 (out / journal).unlink(missing_ok=True)
-            move_results(out, previous)
+            move_results(out, previous, spared={"images", "masks"} - {*extras})  # They may be this job's input.
             (previous / WHOLE).touch()
             move_results(staging, out)
             previous.rename(staging / "replaced")
@@ -79,12 +122,14 @@ def staged(out: Path) -> Iterator[Path]:
             shutil.rmtree(staging, ignore_errors=True)
 
 
-def move_results(source: Path, target: Path) -> None:
+def move_results(source: Path, target: Path, spared: Collection[str] = ()) -> None:
     """Other things in `sparse/` than numbered models are the user's, and stay."""
     models = [path for path in source.glob("sparse/*") if path.name.isdigit()]
     reports = filter(is_our_report, (source / name for name in REPORTS))
+    listed = (summary_in(source) or summary_in(target)).get("files", ())
+    names = [name for name in (*RESULTS, *EXTRAS) if name in (*RESULTS, *listed) and name not in ("sparse", *spared)]
     (target / "sparse").mkdir(parents=True, exist_ok=True)
-    for path in [*(source / name for name in RESULTS if name != "sparse"), *models, *reports]:
+    for path in [*(source / name for name in names), *models, *reports]:
         if path.exists():
             path.rename(target / path.relative_to(source))
 

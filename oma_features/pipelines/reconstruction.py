@@ -1,9 +1,8 @@
 """Photos in, COLMAP models out."""
 
 import logging
-import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -19,7 +18,7 @@ from oma_features.core.errors import InputError, ReconstructionError
 from oma_features.core.files import PathLike, write_json
 from oma_features.core.photos import Photo, read_photos
 from oma_features.pipelines.matching import collected
-from oma_features.pipelines.outputs import FORMAT_VERSION, GENERATOR, input_folders, staged
+from oma_features.pipelines.outputs import FORMAT_VERSION, GENERATOR, Stopwatch, input_folders, pose_records, staged
 from oma_features.pipelines.settings import Options, Settings
 from oma_features.sfm.collection import Collection
 from oma_features.sfm.imported import Imported
@@ -46,16 +45,6 @@ class Scene:
     def __repr__(self) -> str:
         sizes = [model.num_reg_images() for model in self.models]
         return f"Scene({self.folder}, models of {sizes} images, {len(self.left_out)} left out)"
-
-
-@dataclass
-class Stopwatch:
-    seconds: dict[str, float] = field(default_factory=dict)
-    last: float = field(default_factory=time.perf_counter)
-
-    def lap(self, stage: str) -> None:
-        start, self.last = self.last, time.perf_counter()
-        self.seconds[stage] = round(self.last - start, 3)
 
 
 def reconstruct(
@@ -134,14 +123,14 @@ def reconstruct(
                 "models": [results.describe(model) for model in attempt.models],
                 "quarter_turns": {p.name: n for p, n in zip(collection.photos, collection.turns, strict=True) if n},
                 "left_out": left_out,
-                "seconds": watch.seconds | {"total": round(sum(watch.seconds.values()), 3)},
+                "seconds": watch.record(),
             }
             summary["settings"] |= {"pairs": str(pairs), "masks": masks is not None, "threads": first.threads}
             if hloc is not None:
                 summary["settings"] |= {"extractor": str(hloc[0]), "matcher": str(hloc[1])}
                 summary["checkpoints"] = {}
             write_json(staging / "summary.json", summary)
-            write_report(staging, collection)
+            write_report(staging, collection.photos, lambda photo, _: collection.picture(photo, 0))
     return Scene(out, attempt.models, poses, left_out, summary)
 
 
@@ -197,11 +186,3 @@ def explain_unposed(collection: Collection, graph: ViewGraph, poses: dict[str, r
                 f"It matches {len(inliers)} images, at best with {max(inliers)} inliers, but no pose fits"
             )
     return reasons
-
-
-def pose_records(poses: dict[str, results.Pose]) -> dict[str, Any]:
-    return {
-        name: vars(pose)
-        | {"cam_from_world": pose.cam_from_world.tolist(), "K": pose.K.tolist(), "time_s": None, "measured": True}
-        for name, pose in poses.items()
-    }

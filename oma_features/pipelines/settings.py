@@ -4,8 +4,8 @@ import json
 import math
 import re
 import tomllib
-from collections.abc import Callable
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypedDict
@@ -15,6 +15,8 @@ import torch
 from oma_features.core.errors import InputError
 from oma_features.core.files import PathLike, read_text
 from oma_features.matchers.chain import MatchingChain
+from oma_features.zoo.checkpoints import Checkpoint
+from oma_features.zoo.dense import DenseMatcher
 from oma_features.zoo.extractors import Extractor
 from oma_features.zoo.matchers import ImageMatcher, Matcher
 from oma_features.zoo.merging import Merged
@@ -129,19 +131,28 @@ class Settings:
         )
         return (load_once if named else load)(choice, self.device, weights=self.weights, **options)
 
+    def dense_matcher(self) -> DenseMatcher:
+        """For objects. The presets' matcher is for photos."""
+        matcher = self.model("dense" if self.matcher == "nearest" else self.matcher)
+        if not isinstance(matcher, DenseMatcher):
+            raise InputError(f"Objects need a dense matcher, such as dense or ufm, which {self.matcher} is not")
+        return matcher
+
     def record(self, chain: MatchingChain) -> dict[str, Any]:
         """What a result's summary says about how it was made."""
-        plain = {
-            name: getattr(self, name) for name in ("preset", "max_keypoints", "max_size", "refine", "growth_rounds")
-        }
         models = {"extractor": chain.extractor, "matcher": chain.matcher}
+        checkpoints = {role: replace(model.checkpoint, config=model.config) for role, model in models.items()}
+        names = "preset", "max_keypoints", "max_size", "refine", "growth_rounds"
+        return self.record_of(checkpoints, chain.extractor.device, *names)
+
+    def record_of(self, checkpoints: Mapping[str, Checkpoint], device: torch.device, *names: str) -> dict[str, Any]:
         return {
-            "settings": {role: model.checkpoint.name for role, model in models.items()}
-            | plain
-            | {"device": str(chain.extractor.device), "threads": self.threads, "seed": self.seed},
+            "settings": {role: checkpoint.name for role, checkpoint in checkpoints.items()}
+            | {name: getattr(self, name) for name in names}
+            | {"device": str(device), "threads": self.threads, "seed": self.seed},
             "checkpoints": {
-                role: {key: getattr(model.checkpoint, key) for key in ("name", "trained_by", "licence")} | model.config
-                for role, model in models.items()
+                role: {key: getattr(each, key) for key in ("name", "trained_by", "licence")} | dict(each.config)
+                for role, each in checkpoints.items()
             },
         }
 

@@ -1,18 +1,9 @@
 """A model's points and cameras, stood upright and scaled for the page's 3D view."""
 
 from base64 import b64encode
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-
-VERTEX = np.dtype([("xyz", "<f4", 3), ("rgb", "u1", 3)])
-
-
-def read_cloud(path: Path) -> tuple[np.ndarray, np.ndarray]:
-    """Positions and colours from our own `points.ply`. Importing a general reader would outlast the whole report."""
-    vertices = np.frombuffer(path.read_bytes().partition(b"end_header\n")[2], VERTEX)
-    return vertices["xyz"], vertices["rgb"]
 
 
 def view_of(xyz: np.ndarray, rgb: np.ndarray, poses: dict[int, dict[str, Any]], most: int) -> dict[str, Any]:

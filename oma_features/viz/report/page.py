@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from string import Template
 from typing import Any
@@ -13,10 +13,12 @@ from oma_features.colmap.inspection import points_of, read_view_graph, reproject
 from oma_features.colmap.native import quiet_colmap
 from oma_features.colmap.reading import read_model
 from oma_features.core.files import atomic, read_text
+from oma_features.core.images import Picture
 from oma_features.core.parallel import run_all
-from oma_features.sfm.collection import Collection
+from oma_features.core.photos import Photo
+from oma_features.formats.ply import read_cloud
 from oma_features.viz.report.advice import Finding, Shot, scene_findings
-from oma_features.viz.report.cloud import read_cloud, view_of
+from oma_features.viz.report.cloud import view_of
 from oma_features.viz.report.pictures import Album, spread
 
 # These keep the file under 15 MB, and the page smooth.
@@ -28,13 +30,10 @@ SCRIPTS = ("common.js", "viewer.js", "charts.js", "page.js")
 Pairs = dict[tuple[str, str], int]  # Inlier counts.
 
 
-def write_report(folder: Path, collection: Collection | None = None) -> None:
-    """Add `report.html` to a folder that holds all other results of a reconstruction or an object scan.
-
-    Pictures come from the collection or, without one, from the folder's `images/` and `masks/`.
-    """
+def write_report(folder: Path, photos: Sequence[Photo], read: Callable[[Photo, int], Picture] = Photo.picture) -> None:
+    """Add `report.html` to a folder that holds all other results of a reconstruction or an object scan."""
     with quiet_colmap():
-        content = gather(folder, Album(folder, collection))
+        content = gather(folder, Album(folder, photos, read))
     here = Path(__file__).parent
     page = Template(read_text(here / "page.html")).substitute(
         style=read_text(here / "page.css"),
@@ -69,7 +68,7 @@ def gather(folder: Path, album: Album) -> dict[str, Any]:
 
     shown = choose_thumbnails([shot for shot in shots if album.has(shot.name)])
     thumbnails = dict(zip(shown, run_all(album.thumbnail, shown, "", False), strict=True))
-    loops = [(frame_name(i), frame_name(j)) for i, j in summary.get("loop_closures", ())]
+    loops = [(summary["frames"][i], summary["frames"][j]) for i, j in summary.get("loop_closures", ())]
     samples = choose_samples({pair: count for pair, count in pairs.items() if all(map(album.has, pair))}, loops)
     return {
         "summary": summary,
@@ -88,17 +87,13 @@ def is_scan(summary: dict[str, Any]) -> bool:
     return summary.get("job") == "object"
 
 
-def frame_name(number: int) -> str:
-    return f"{number:06}.jpg"
-
-
 def list_shots(
     summary: dict[str, Any], matched: list[str], poses: dict[str, Any], pairs: Pairs, errors: dict[str, np.ndarray]
 ) -> list[Shot]:
     """Every image of the job, in order. `matched` are those in the database."""
-    frames = [frame_name(number) for number in range(summary["counts"]["frames"])] if is_scan(summary) else []
+    frames = summary.get("frames", [])
     readable, partners = {*frames, *matched}, Counter(name for pair in pairs for name in pair)
-    keyframes, lost = ({*map(frame_name, summary.get(key, ()))} for key in ("keyframes", "lost_frames"))
+    keyframes, lost = ({frames[i] for i in summary.get(key, ())} for key in ("keyframes", "lost_frames"))
     shots = []
     for name in dict.fromkeys([*frames, *matched, *summary["left_out"]]):
         pose, error = poses.get(name, {}), round(float(np.median(errors[name])), 3) if name in errors else None

@@ -1,7 +1,7 @@
 """The page's thumbnails and sample matches. Both are few, since decoding images is most of a report's cost."""
 
 from base64 import b64encode
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -9,9 +9,9 @@ import cv2
 import numpy as np
 
 from oma_features.colmap.inspection import read_inliers
-from oma_features.core.images import Picture, load_picture, opened, shrunk
+from oma_features.core.images import Picture, load_mask, shrunk
 from oma_features.core.orientation import STORED_AXES
-from oma_features.sfm.collection import Collection
+from oma_features.core.photos import Photo
 
 Item = TypeVar("Item")
 
@@ -21,26 +21,22 @@ OUTLINE = (94, 234, 212)
 
 
 class Album:
-    """A job's images: a collection's, which are mostly decoded already, or else those in the folder's `images/`."""
+    """A job's images. `read` gives one at a size or above, and may have it decoded already."""
 
-    def __init__(self, folder: Path, collection: Collection | None) -> None:
-        self.folder, self.collection = folder, collection
-        self.photos = {photo.name: photo for photo in collection.photos} if collection else {}
+    def __init__(self, folder: Path, photos: Sequence[Photo], read: Callable[[Photo, int], Picture]) -> None:
+        self.folder, self.photos, self.read = folder, {photo.name: photo for photo in photos}, read
 
     def has(self, name: str) -> bool:
-        return name in self.photos if self.collection else (self.folder / "images" / name).is_file()
+        return name in self.photos
 
     def picture(self, name: str, size: int) -> Picture:
-        if self.collection:
-            return self.collection.picture(self.photos[name], 0)
-        return load_picture(self.folder / "images" / name, None, size)
+        return self.read(self.photos[name], size)
 
     def mask(self, name: str) -> np.ndarray | None:
         path = (self.folder / "masks" / name).with_suffix(".png")
         if not path.is_file():
             return None
-        with opened(path) as file:
-            return np.asarray(file) > 0
+        return load_mask(path, self.photos[name].size)
 
     def thumbnail(self, name: str) -> dict[str, Any]:
         """What lies outside a mask is dimmed."""
@@ -60,7 +56,7 @@ class Album:
         sides = []
         for name, stored in zip(pair, read_inliers(self.folder / "database.db", pair), strict=True):
             pixels = reduced(self.picture(name, SAMPLE_SIZE).bytes, SAMPLE_SIZE)
-            axes = STORED_AXES[self.photos[name].orientation if self.collection else 1]
+            axes = STORED_AXES[self.photos[name].orientation]
             upright = (stored[spread(range(len(stored)), MAX_LINES)] - 0.5) @ axes + 0.5
             aspect = pixels.shape[1] / pixels.shape[0]
             sides.append({"name": name, "picture": data_url(pixels), "aspect": aspect, "xy": upright.round(4).tolist()})

@@ -1,0 +1,42 @@
+"""A COLMAP model from poses and points that were found elsewhere, and a mesh from a cloud."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import pycolmap
+
+from oma_features.colmap.cameras import View
+
+MESH_DEPTH = 8  # The octree's: 256 cells a side, about one for each pixel across an object.
+MESH_TRIM = 5.5  # Surface with less support than this is cut away, so that unseen sides stay open.
+
+
+def build_model(
+    views: Sequence[View],
+    poses: Sequence[np.ndarray],
+    keypoints: Sequence[np.ndarray],
+    points: np.ndarray,
+    colours: np.ndarray,
+    sightings: np.ndarray,
+) -> pycolmap.Reconstruction:
+    """View i becomes image i + 1. `sightings` are rows of a point, a view and one of its keypoints."""
+    model = pycolmap.Reconstruction()
+    for camera in {view.camera.camera_id: view.camera for view in views}.values():
+        model.add_camera_with_trivial_rig(camera)
+    for number, (view, pose, xy) in enumerate(zip(views, poses, keypoints, strict=True), 1):
+        image = pycolmap.Image(view.photo.name, view.to_colmap(xy), view.camera.camera_id, number)
+        model.add_image_with_trivial_frame(image, pycolmap.Rigid3d(pose))
+    tracks: dict[int, list[pycolmap.TrackElement]] = {}
+    for point, image, row in sightings.tolist():
+        tracks.setdefault(point, []).append(pycolmap.TrackElement(image + 1, row))
+    for point, elements in tracks.items():
+        model.add_point3D(points[point], pycolmap.Track(elements), colours[point])
+    model.update_point_3d_errors()
+    return model
+
+
+def write_mesh(cloud: Path, mesh: Path, threads: int) -> None:
+    """Screened Poisson, from a PLY file with normals."""
+    options = pycolmap.PoissonMeshingOptions(depth=MESH_DEPTH, trim=MESH_TRIM, num_threads=threads)
+    pycolmap.poisson_meshing(cloud, mesh, options)
