@@ -9,8 +9,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from filelock import FileLock
+from huggingface_hub import constants
 from PIL import Image
 
+import oma_features as oma
 from oma_features.cli.app import main
 from oma_features.synthetic.renderer import Renderer
 from oma_features.synthetic.scenes import orbit, still_life
@@ -40,6 +43,51 @@ def peer_weights():
     if not folder.is_dir():
         pytest.skip(f"The weights of ALIKED, DISK, XFeat and LightGlue are not in {folder}: `make peer-weights`")
     return folder
+
+
+def downloaded(name):
+    try:
+        return oma.load(name)
+    except oma.WeightsError as error:
+        pytest.skip(str(error))
+
+
+@pytest.fixture(scope="session")
+def dense():
+    return downloaded("dense")
+
+
+@pytest.fixture(scope="session")
+def sam():
+    return downloaded("sam2")
+
+
+@pytest.fixture
+def offline(tmp_path, monkeypatch):
+    """Call it to cut the Hub off and forget what came from it."""
+
+    def cut():
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "empty cache"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+
+    monkeypatch.delenv("OMA_WEIGHTS", raising=False)
+    return cut
+
+
+@pytest.fixture(scope="session")
+def once(tmp_path_factory):
+    """`once(name, make)` gives a folder that `make(folder)` fills, one time for all of pytest-xdist's workers."""
+    base = tmp_path_factory.getbasetemp()
+    base = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+
+    def made(name, make):
+        with FileLock(base / f"{name}.lock"):
+            if not (base / f"{name}.done").exists():
+                make(base / name)
+                (base / f"{name}.done").touch()
+        return base / name
+
+    return made
 
 
 @dataclass

@@ -9,8 +9,8 @@ import oma_features as oma
 from oma_features.core.video import expected_frames, read_frames
 
 
-def write_video(path, frames, milliseconds, rotation=0, aspect=1):
-    with av.open(f"file:{path}", "w") as container:
+def write_video(path, frames, milliseconds, rotation=0, aspect=1, **options):
+    with av.open(f"file:{path}", "w", options=options) as container:
         stream = container.add_stream("libx264", options={"crf": "10"})
         stream.codec_context.height, stream.codec_context.width = frames[0].shape[:2]
         stream.time_base = stream.codec_context.time_base = Fraction(1, 1000)
@@ -68,3 +68,13 @@ def test_what_is_no_video_is_named(marked, tmp_path):
     for video, message in [(tmp_path / "absent.mp4", "does not exist"), ([], "no frames")]:
         with pytest.raises(oma.InputError, match=message):
             list(read_frames(video))
+
+
+@pytest.mark.parametrize(("name", "options"), [("a.mp4", {"movflags": "faststart"}), ("a.mp4", {}), ("a.mkv", {})])
+def test_a_video_that_was_cut_off_is_not_taken_for_a_short_one(tmp_path, name, options):
+    frames = np.random.default_rng(0).integers(256, size=(40, 48, 64, 3), dtype=np.uint8)
+    path = write_video(tmp_path / name, frames, range(0, 4000, 100), **options)
+    assert len(list(read_frames(path))) == 40
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+    with pytest.raises(oma.InputError, match="cut off"):
+        list(read_frames(path))

@@ -55,13 +55,19 @@ def expected_frames(video: VideoLike) -> int:
 
 
 def decode(path: Path) -> Iterator[tuple[np.ndarray, float]]:
-    start = None
+    start, reached = None, 0.0
     with video_stream(path) as stream:
-        for frame in stream.container.decode(stream):
-            time = np.nan if frame.time is None else frame.time
-            start = time if start is None else start
-            pixels = frame.to_ndarray(format="rgb24", width=round(frame.width * (stream.sample_aspect_ratio or 1)))
-            yield np.rot90(pixels, round(frame.rotation / 90)), time - start
+        container = stream.container
+        for packet in container.demux():  # Of all tracks, since the sound may well outlast the picture.
+            if packet.pts is not None:
+                reached = max(reached, float((packet.pts + (packet.duration or 0)) * packet.time_base))
+            for frame in packet.decode() if packet.stream.index == stream.index else ():
+                time = np.nan if frame.time is None else frame.time
+                start = time if start is None else start
+                width = round(frame.width * (stream.sample_aspect_ratio or 1))
+                yield np.rot90(frame.to_ndarray(format="rgb24", width=width), round(frame.rotation / 90)), time - start
+        if 0 < reached < 0.95 * (stated := (container.duration or 0) / 1e6) - 0.5:
+            raise InputError(f"{path} is cut off after {reached:.1f} of its {stated:.1f} seconds: copy it again")
 
 
 @contextmanager
@@ -78,4 +84,4 @@ def video_stream(path: Path) -> Iterator[Any]:
                 raise InputError(f"{path} is damaged, or holds no video stream")
             yield stream
     except av.FFmpegError as error:
-        raise InputError(f"{path} is damaged, or is not a video: {error.strerror}") from error
+        raise InputError(f"{path} is damaged, cut off, or not a video: {error.strerror}") from error

@@ -13,7 +13,7 @@ from oma_features.zoo.sampling import Followed, anchors_of, sharpened
 
 SIDES = (64, 448)  # Of the root of a cutout's area.
 ANCHORED_SIDE = 256  # Anchors are spaced as if it had this size.
-GRID_STEPS = 90  # The dense cloud has this many rays along the root of its area.
+GRID_STEPS = 110  # The dense cloud has this many rays along the root of its area.
 REACH_PX = 3.0
 
 
@@ -92,7 +92,7 @@ def track(source: Cutout, previous: Cutout, seen: Followed, current: Cutout) -> 
 
 
 def change_of_view(starts: np.ndarray, ends: np.ndarray) -> float:
-    """About how far an object has turned, in radians, by what no shift, zoom and roll explains. Those count a little."""
+    """About how far an object has turned, in radians, by what no similarity explains. Zoom and roll count half."""
     first, second = ((xy - xy.mean(0)) @ np.array([1, 1j]) for xy in (starts, ends))
     factor = np.vdot(first, second) / np.vdot(first, first)
     parallax = np.percentile(np.abs(second / factor - first), 65) / np.sqrt(np.mean(np.abs(first) ** 2))

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
-import trimesh
+from scipy.spatial.transform import Rotation
 
 from oma_features.objects.cloud import Cloud
 from oma_features.objects.poses import Solution
@@ -15,8 +15,7 @@ def standing(cloud: Cloud, solution: Solution, length: float) -> tuple[Cloud, So
     The origin is the box's middle, and its longest side is `length`. Of its axes, z is the one nearest to up in the
     pictures, and y the one that points most nearly away from the first camera.
     """
-    sample = cloud.points[:: len(cloud.points) // 3000 + 1]
-    axes = trimesh.bounds.oriented_bounds(without_strays(sample))[0][:3, :3]
+    axes = box_axes(cloud.points[:: len(cloud.points) // 1500 + 1])
     shown = np.array([solution.views[frame].upright(pose)[1][:, :3] for frame, pose in solution.poses.items()])
     signed = np.vstack([axes, -axes])
     up = signed[np.argmax(signed @ -shown[:, 1].mean(0))]
@@ -39,7 +38,15 @@ def standing(cloud: Cloud, solution: Solution, length: float) -> tuple[Cloud, So
     )
 
 
-def without_strays(points: np.ndarray) -> np.ndarray:
-    """Drop the outermost half percent along each principal axis: one stray point would tilt the box."""
-    along = np.abs((points - points.mean(0)) @ np.linalg.eigh(np.cov(points.T))[1])
-    return points[(along <= np.percentile(along, 99.5, axis=0)).all(1)]
+def box_axes(points: np.ndarray) -> np.ndarray:
+    """Of the box with the least sum of sides, by random search.
+
+    The least volume would not do: two faces of a box that meet at an edge fit as well into one that stands askew.
+    """
+    rng, best = np.random.default_rng(0), np.eye(3)
+    for spread in (1.0, 0.2, 0.08, 0.03, 0.01, 0.004):
+        turns = Rotation.from_rotvec(np.vstack([np.zeros(3), rng.normal(0, spread, (200, 3))])).as_matrix() @ best
+        along = np.sort((turns @ points.T).astype(np.float32))
+        strays = len(points) // 300
+        best = turns[(along[..., -1 - strays] - along[..., strays]).sum(1).argmin()]
+    return best

@@ -10,11 +10,12 @@ from scipy.spatial import cKDTree
 
 from oma_features.colmap.cameras import View
 from oma_features.core.images import Picture, shrunk
-from oma_features.core.types import Features, Matches
+from oma_features.core.orientation import to_stored
+from oma_features.core.types import Features
 from oma_features.geometry.absolute import absolute_pose, transform
 from oma_features.geometry.local_affine import filter_matches
-from oma_features.matchers.nearest import mutual_neighbours
-from oma_features.matchers.turns import TURNS, turned, turned_back
+from oma_features.matchers.nearest import NearestMatcher
+from oma_features.matchers.turns import TAGS, TURNS, turned
 from oma_features.objects.references import Reference
 from oma_features.tasks.pose import ObjectPose
 from oma_features.zoo.dense import DenseMatcher
@@ -40,6 +41,7 @@ class Locator:
             matcher,
             seed,
         )
+        self.nearest = NearestMatcher(ratio=1.0).to(extractor.device)
         self.encoded = lru_cache(16)(lambda reference: matcher.prepare(reference.picture))
 
     @cached_property
@@ -67,16 +69,14 @@ class Locator:
         sizes = list(dict.fromkeys(min(size, max(picture.size)) for size in SEARCH_SIZES))
         for size, turn in [*((size, 0) for size in sizes), *((sizes[0], turn) for turn in TURNS[1:])]:
             small = turned(replace(picture, pixels=shrunk(picture.pixels, picture.size, size)), turn)
-            features, ends = self.extractor.extract(small, max_keypoints=KEYPOINTS), []
-            xy = upright(features, picture, turn)
-            for own, xyz in self.described if len(features) else []:
-                rows, columns = (
-                    (each.cpu().numpy() for each in mutual_neighbours(own.descriptors, features.descriptors, 1))
-                    if len(own)
-                    else np.empty((2, 0), int)
-                )
-                kept = filter_matches(own.keypoints.cpu().numpy()[rows], xy[columns] / small.zoom.mean())[0]
-                ends.append((xy[columns[kept]], xyz[rows[kept]]))
+            features = self.extractor.extract(small, max_keypoints=KEYPOINTS)
+            xy, ends = to_stored(features.keypoints.cpu().numpy(), features.image_size, TAGS[turn]), []
+            for own, xyz in self.described:
+                starts, columns = (pairs := self.nearest.match(own, features)).keypoints0.cpu().numpy(), pairs.indices
+                assert columns is not None
+                kept = filter_matches(starts, pairs.keypoints1.cpu().numpy() / small.zoom.mean())[0]
+                rows, columns = columns.cpu().numpy()[kept].T
+                ends.append((xy[columns], xyz[rows]))
             for seen, xyz in sorted(ends, key=lambda each: -len(each[0]))[:CANDIDATES]:
                 pose, inliers = self.solve(view, seen, xyz, 6 * small.zoom.mean())
                 if inliers.sum() >= 8:
@@ -106,16 +106,6 @@ class Locator:
         if inliers.sum() < max(MIN_INLIERS, MIN_SHARE * offered, len(inliers) / 2):
             return None
         return ObjectPose(pose, xy[inliers], xyz[inliers], bool(aligned[inliers].sum() >= MIN_ALIGNED))
-
-
-def upright(features: Features, picture: Picture, turn: int) -> np.ndarray:
-    """The keypoints of a turned copy, in the picture's own pixels."""
-    xy = features.keypoints
-    return (
-        turned_back(Matches(xy, xy, features.scores, features.image_size, features.image_size), turn, turn)
-        .keypoints0.cpu()
-        .numpy()
-    )
 
 
 def drawn_like(

@@ -67,7 +67,7 @@ class KeyframeSolver:
         for image in map(models[0].image, models[0].reg_image_ids()):
             poses[image.image_id - 1] = image.cam_from_world().matrix()
         if self.free:
-            self.set_camera(image.camera)
+            self.set_camera(copy.copy(image.camera))
         middle = np.median([point.xyz for point in models[0].points3D.values()], 0)
         poses[..., 3] += poses[..., :3] @ middle
         return poses

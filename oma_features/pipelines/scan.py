@@ -1,5 +1,6 @@
 """A finished scan, and finding its object in new pictures."""
 
+import copy
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -114,7 +115,7 @@ class Scan:
                 f"The picture is {photo.size[0]}×{photo.size[1]}, not of the scan's size, and does not state its focal "
                 "length: give --intrinsics"
             )
-        return replace(view, camera=camera)
+        return replace(view, camera=copy.copy(camera))
 
     def __repr__(self) -> str:
         counts, verdict = self.summary["counts"], "" if self.good else ", not good"

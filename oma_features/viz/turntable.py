@@ -11,7 +11,7 @@ SIDE = 360
 def turntable(points: np.ndarray, colours: np.ndarray, normals: np.ndarray, spacing: float) -> np.ndarray:
     """Six views (RGB) of a cloud about the origin, z up: in its colours, and below them its bare shape."""
     scale = 0.47 * SIDE / np.percentile(np.linalg.norm(points, axis=1), 99.9)
-    kernel = np.ones((2 * round(0.6 * spacing * scale) + 1,) * 2, np.uint8)
+    kernel = np.ones((2 * round(0.8 * spacing * scale) + 1,) * 2, np.uint8)
     columns = []
     for azimuth in range(0, 360, 60):
         turn = Rotation.from_euler("zx", [azimuth, 110], degrees=True).as_matrix()
