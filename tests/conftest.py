@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from huggingface_hub import constants
 from PIL import Image
 
 from oma_features.cli.app import main
@@ -99,6 +100,18 @@ def cli(monkeypatch, capfd):
         return stop.value.code, *capfd.readouterr()
 
     return run
+
+
+@pytest.fixture
+def offline(tmp_path, monkeypatch):
+    """Call it to cut the Hub off and forget what came from it."""
+
+    def cut():
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "empty cache"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+
+    monkeypatch.delenv("OMA_WEIGHTS", raising=False)
+    return cut
 
 
 @pytest.fixture

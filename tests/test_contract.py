@@ -24,6 +24,7 @@ DISTINCT = sorted(
     {
         name if record["offline"] else (name.partition(".")[0], str(record["config"])): name
         for name, record in reversed(RECORDS.items())
+        if record["kind"] != "segmenter"  # See test_masks.py.
     }.values()
 )
 EXTRACTORS, DESCRIPTORS, MATCHERS, IMAGE_MATCHERS = (

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from huggingface_hub import constants
 
 import oma_features as oma
 from oma_features.zoo.backbones import STOCK, quiet_transformers
@@ -35,18 +34,6 @@ def authors_file(tmp_path_factory):
     path = tmp_path_factory.mktemp("3dcorr") / "dinov2_small.ckpt"
     torch.save({"state_dict": {"refine_conv": conv}, **lora, **trainer}, path)
     return path
-
-
-@pytest.fixture
-def offline(tmp_path, monkeypatch):
-    """Call it to cut the Hub off and forget what came from it."""
-
-    def cut():
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "empty cache"))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-
-    monkeypatch.delenv("OMA_WEIGHTS", raising=False)
-    return cut
 
 
 @pytest.mark.parametrize("resolution", [64, 128])

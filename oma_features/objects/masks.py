@@ -13,15 +13,15 @@ from oma_features.core.errors import InputError
 from oma_features.core.files import PathLike
 from oma_features.core.images import Picture
 from oma_features.core.types import Size
-from oma_features.objects.outlines import Outline, Window, carried, corners_of, sharpened
+from oma_features.objects.outlines import Outline, Window, carried, corners_of, resized, sharpened
 from oma_features.objects.prompts import OFF, TOP_LEFT, Prompt
 from oma_features.objects.sam2 import SAM2, Memory, Segment
 
 SIDE = 320  # Of the square that SAM sees. It was trained at 1024, but on whole frames.
 PROMPT_SIDE = 512
 RECENT = 2
-MAX_DOUBT = 0.17
-MAX_CARRIED = 15  # Frames in a row without SAM.
+MAX_DOUBT = 0.15
+MAX_CARRIED = 6  # Frames in a row without SAM.
 MIN_QUALITY = 0.4  # Of a mask by SAM's own estimate, which drops sooner than its belief that the object is there.
 RETURN_PRESENCE = 2.0  # An object that was lost has to be found with more certainty than one that is followed.
 
@@ -104,7 +104,9 @@ class MaskTracker:
             found = self.look_around(picture, np.vstack(corners), moved)
         if (found := found or self.search(picture, last)) is None:
             return None
-        self.recent.appendleft(self.model.remember(found.maps, found.outline.levels > 0, found.segment.pointer))
+        # SAM's own mask: if it learned from what colour changed, an error of colour would feed itself.
+        own = resized(found.segment.logits, (SIDE, SIDE)) > 0
+        self.recent.appendleft(self.model.remember(found.maps, own, found.segment.pointer))
         self.last, self.age, self.searched = found.outline, 0, None
         return found.outline
 

@@ -126,7 +126,7 @@ def carried(old: Outline, pixels: np.ndarray) -> tuple[Outline, float]:
     levels = cv2.GaussianBlur(np.where(explained, moved, 0.15 * moved), (0, 0), 1.5) + 0.9 * by_colour
     doubtful = (np.abs(levels) < 1.5) | ((levels > 0) != (moved > 0))
     new = Outline(old.window, pixels, snapped(pixels, levels))
-    area = np.count_nonzero(new.levels > 0)
+    area = min(np.count_nonzero(new.levels > 0), levels.size / 4)  # A bulky object's outline matters no less.
     return new, doubtful.sum() / area if area else np.inf
 
 

@@ -182,7 +182,10 @@ class SAM2(Model):
     def age_codes(self, ages: Sequence[int]) -> Tensor:
         from transformers.models.sam2_video.modeling_sam2_video import get_1d_sine_pe
 
-        layer, span = self.net.temporal_positional_encoding_projection_layer, self.net.config.max_object_pointers_in_encoder
+        layer, span = (
+            self.net.temporal_positional_encoding_projection_layer,
+            self.net.config.max_object_pointers_in_encoder,
+        )
         waves = get_1d_sine_pe(torch.tensor(ages, device=self.device) / (span - 1), self.net.hidden_dim)
         return layer(waves.to(layer.weight))[:, None]
 
