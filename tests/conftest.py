@@ -62,18 +62,6 @@ def sam():
     return downloaded("sam2")
 
 
-@pytest.fixture
-def offline(tmp_path, monkeypatch):
-    """Call it to cut the Hub off and forget what came from it."""
-
-    def cut():
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "empty cache"))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-
-    monkeypatch.delenv("OMA_WEIGHTS", raising=False)
-    return cut
-
-
 @pytest.fixture(scope="session")
 def once(tmp_path_factory):
     """`once(name, make)` gives a folder that `make(folder)` fills, one time for all of pytest-xdist's workers."""
@@ -147,6 +135,18 @@ def cli(monkeypatch, capfd):
         return stop.value.code, *capfd.readouterr()
 
     return run
+
+
+@pytest.fixture
+def offline(tmp_path, monkeypatch):
+    """Call it to cut the Hub off and forget what came from it."""
+
+    def cut():
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "empty cache"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+
+    monkeypatch.delenv("OMA_WEIGHTS", raising=False)
+    return cut
 
 
 @pytest.fixture
