@@ -1,6 +1,8 @@
 import os
+import sqlite3
 import subprocess
 import sys
+from contextlib import closing
 from itertools import combinations
 from pathlib import Path
 
@@ -43,6 +45,14 @@ def write_truth(folder, poses):
 
 def model_poses(folder):
     return {image.name: image.cam_from_world().matrix() for image in pycolmap.Reconstruction(folder).images.values()}
+
+
+def open_as_colmap_3(database):
+    """The statements of COLMAP 3.8 to 3.13 that fail on pycolmap 4's tables."""
+    with closing(sqlite3.connect(database)) as connection:
+        connection.execute("CREATE TABLE IF NOT EXISTS pose_priors (image_id INTEGER)")
+        connection.execute("SELECT prior_qw, prior_tz FROM images JOIN pose_priors USING (image_id)")
+        connection.execute("DROP TABLE pose_priors")
 
 
 def motion(pose0, pose1):

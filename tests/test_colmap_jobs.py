@@ -12,7 +12,7 @@ from PIL import Image
 
 import oma_features as oma
 from oma_features.sfm import pairs
-from tests.helpers import SIZE, K, contents, model_poses, pose_errors, save_tagged, write_truth
+from tests.helpers import SIZE, K, contents, model_poses, open_as_colmap_3, pose_errors, save_tagged, write_truth
 
 FAST = {"preset": "fast", "max_keypoints": 512}
 PINHOLE = {"camera_model": "PINHOLE", "camera_params": "430,436,204.5,148.5"}
@@ -132,9 +132,8 @@ def test_triangulated_points_lie_on_the_true_surface(rendered, tmp_path, cli):
     assert np.median(np.abs(depths / rendered.renderer.depth(K, rendered.poses["2.png"], SIZE)[y, x] - 1)) < 0.002
     colours = np.array(Image.open(rendered.images / "2.png"))[y, x].astype(int)
     assert np.median(np.abs(colours - [point.color for point in points])) < 6
-    with closing(sqlite3.connect(tmp_path / "database.db")) as connection:  # What COLMAP 3 prepares when it opens one.
-        connection.execute("CREATE TABLE IF NOT EXISTS pose_priors (image_id INTEGER)")
-        connection.execute("SELECT prior_qw, prior_tz FROM images JOIN pose_priors USING (image_id)")
+    open_as_colmap_3(tmp_path / "database.db")
+    assert (tmp_path / "report.html").exists()
     assert oma.export_splat(tmp_path, tmp_path / "splat")["images"] == 6
 
 

@@ -18,6 +18,8 @@ from scipy.ndimage import map_coordinates
 import oma_features as oma
 from oma_features.colmap.rectified import shots_of
 from oma_features.core.photos import read_photos
+from oma_features.formats.bop import BOPScene
+from oma_features.formats.ply import write_cloud
 from tests.helpers import ROOT, STORING, K, contents, save_tagged
 
 FORMATS = ("nerfstudio", "splat", "bop")
@@ -190,11 +192,13 @@ def test_phone_photos_reproject_as_in_sparse_0(kind, phone_run, tmp_path):
 
 def test_a_scan_keeps_its_frame_numbers_and_dense_cloud_in_millimetres(tmp_path, cli):
     run, out = dotted_run(tmp_path / "run", ["PINHOLE"], [1, 1], "{:06}.jpg"), tmp_path / "out"
-    trimesh.PointCloud(trimesh.creation.box([1, 2, 2]).vertices).export(run / "points.ply")
+    write_cloud(run / "points.ply", trimesh.creation.box([1, 2, 2]).vertices, np.zeros((8, 3), np.uint8))
     code, stdout, _ = cli("export", "bop", run, "--out", out, "--mm-per-unit", 50, "--json")
     assert (code, json.loads(stdout)["names"]) == (0, {"000003.jpg": "000003.jpg", "000006.jpg": "000006.jpg"})
     frame, image = next(read_bop(out)), pycolmap.Reconstruction(run / "sparse/0").image(1)
     assert frame.project(50 * DOTS) + 0.5 == pytest.approx(np.array([point.xy for point in image.points2D]))
+    assert BOPScene(out).instances["cam_from_object"][0] == pytest.approx(frame.pose)
+    assert BOPScene(out).mask_file(3) == frame.mask
     info = json.loads((out / "models/models_info.json").read_text())["1"]
     assert (info["diameter"], info["min_x"], info["size_y"]) == pytest.approx((150, -25, 100))
     y, x = np.nonzero(Image.open(frame.mask))

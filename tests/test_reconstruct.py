@@ -19,7 +19,7 @@ from oma_features.sfm.tracks import merge_matches
 from oma_features.sfm.view_graph import Edge
 from oma_features.synthetic.renderer import Renderer
 from oma_features.synthetic.scenes import orbit, still_life
-from tests.helpers import SIZE, K, auc5, contents, model_poses, pose_errors, save_tagged
+from tests.helpers import SIZE, K, auc5, contents, model_poses, open_as_colmap_3, pose_errors, save_tagged
 
 
 def worst_error(scene, truth):
@@ -68,6 +68,7 @@ def test_the_output_files_agree(rendered, tmp_path):
     colours = np.array(Image.open(rendered.images / "2.png"))[y, x].astype(int)
     assert np.median(np.abs(colours - [point.color for point in points])) < 6
 
+    open_as_colmap_3(tmp_path / "database.db")
     (remapped,) = pycolmap.incremental_mapping(tmp_path / "database.db", rendered.images, tmp_path / "again").values()
     assert remapped.num_reg_images() == 6
 

@@ -75,7 +75,7 @@ def refill(path: Path, views: Sequence[View], keypoints: Sequence[np.ndarray], p
 
 
 def open_to_older(path: Path) -> None:
-    """Let COLMAP 3 read a database that we have finished. Opening it with pycolmap undoes that in part."""
+    """Let COLMAP 3 read a database that we wrote. Call it last: opening it with pycolmap undoes this in part."""
     with connected(path) as connection:
         connection.execute("DROP TABLE pose_priors")  # It is empty, and each version makes it anew in its own form.
         for column in ("qw", "qx", "qy", "qz", "tx", "ty", "tz"):  # Where 3.8 keeps its priors.

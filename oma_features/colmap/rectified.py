@@ -43,7 +43,7 @@ class Shot:
         camera, photo = self.view.camera, self.view.photo
         lens = camera.model_name, tuple(camera.params), photo.size, photo.orientation
         sources = source_pixels(*lens, tuple((self.axes @ np.linalg.inv(self.K)).flat), self.size)
-        return cv2.remap(upright, sources, None, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REPLICATE)  # type: ignore[call-overload]
+        return cv2.remap(upright, sources, None, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REPLICATE)
 
 
 def shots_of(model: pycolmap.Reconstruction, photos: Sequence[Photo], lenses: Lenses) -> list[Shot]:

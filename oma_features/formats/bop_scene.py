@@ -5,13 +5,14 @@ from pathlib import Path
 
 import cv2
 import numpy as np
-import trimesh
 from scipy.spatial import ConvexHull
 
 from oma_features.core.files import write_json
+from oma_features.formats.bop import CAMERAS, POSES, VISIBILITY
+from oma_features.formats.ply import write_cloud
 
 OBJECT_ID = 1
-ENTRIES = ("rgb", "mask_visib", "models", "scene_camera.json", "scene_gt.json", "scene_gt_info.json")
+ENTRIES = ("rgb", "mask_visib", "models", CAMERAS, POSES, VISIBILITY)
 
 
 def write_poses(folder: Path, frames: Mapping[int, tuple[np.ndarray, np.ndarray]]) -> None:
@@ -21,8 +22,8 @@ def write_poses(folder: Path, frames: Mapping[int, tuple[np.ndarray, np.ndarray]
         n: [{"obj_id": OBJECT_ID, "cam_R_m2c": pose[:, :3].ravel().tolist(), "cam_t_m2c": pose[:, 3].tolist()}]
         for n, (_, pose) in frames.items()
     }
-    write_json(folder / "scene_camera.json", cameras)
-    write_json(folder / "scene_gt.json", poses)
+    write_json(folder / CAMERAS, cameras)
+    write_json(folder / POSES, poses)
 
 
 def mask_info(mask: np.ndarray) -> list[dict[str, object]]:
@@ -31,10 +32,9 @@ def mask_info(mask: np.ndarray) -> list[dict[str, object]]:
     return [{"bbox_visib": box, "px_count_visib": int(np.count_nonzero(mask))}]
 
 
-def write_object(folder: Path, cloud: trimesh.PointCloud) -> None:
+def write_object(folder: Path, xyz: np.ndarray, rgb: np.ndarray) -> None:
     (folder / "models").mkdir()
-    cloud.export(folder / "models" / f"obj_{OBJECT_ID:06}.ply")
-    xyz = np.asarray(cloud.vertices)
+    write_cloud(folder / "models" / f"obj_{OBJECT_ID:06}.ply", xyz, rgb)
     hull = xyz[ConvexHull(xyz, qhull_options="QJ").vertices] if len(xyz) > 4 else xyz
     info = {"diameter": max(float(np.linalg.norm(hull - point, axis=1).max()) for point in hull)}
     for axis, values in zip("xyz", xyz.T, strict=True):

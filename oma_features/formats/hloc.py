@@ -136,8 +136,8 @@ def turned(angles: np.ndarray, axes: np.ndarray) -> np.ndarray:
     return np.arctan2(y, x).astype(np.float32)
 
 
-def pair_key(name0: str, name1: str, separator: str = "/") -> str:
-    return f"{flat(name0)}{separator}{flat(name1)}"
+def pair_key(names: Iterable[str], separator: str = "/") -> str:
+    return separator.join(map(flat, names))
 
 
 def write_matches(
@@ -145,10 +145,10 @@ def write_matches(
 ) -> h5py.Group:
     """`count0` is the number of keypoints in the first image. hloc reads 32 bits as well as its own 16."""
     for pair in (names, names[::-1]):  # hloc would find a stale group in either order.
-        file.pop(pair_key(*pair), None)
+        file.pop(pair_key(pair), None)
     partners, weights = np.full(count0, -1, np.int32), np.zeros(count0, np.float16)
     partners[indices[:, 0]], weights[indices[:, 0]] = indices[:, 1], scores
-    group = file.create_group(pair_key(*names))
+    group = file.create_group(pair_key(names))
     group["matches0"], group["matching_scores0"] = partners, weights
     return group
 
@@ -166,7 +166,7 @@ def listed_pairs(file: h5py.File, names: Iterable[str]) -> list[tuple[str, str]]
 
 
 def read_matches(file: h5py.File, names: tuple[str, str], keypoints0: Keypoints, keypoints1: Keypoints) -> Matches:
-    ways = [(pair_key(*names[::step], separator), step) for separator in "/_" for step in (1, -1)]
+    ways = [(pair_key(names[::step], separator), step) for separator in "/_" for step in (1, -1)]
     key, step = next(((key, step) for key, step in ways if f"{key}/matches0" in file), (None, 1))
     if key is None:
         raise InputError(f"{file.filename} has no matches of {names[0]} and {names[1]}: give the pairs it was made for")

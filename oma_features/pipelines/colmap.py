@@ -25,6 +25,7 @@ from oma_features.sfm.pairs import NewcomerPairs, PairChooser
 from oma_features.sfm.store import STORE
 from oma_features.sfm.tracks import Tracks, build_tracks
 from oma_features.sfm.view_graph import ViewGraph, build_view_graph
+from oma_features.viz.report.page import write_report
 
 
 def colmap_fill(
@@ -71,8 +72,7 @@ def colmap_triangulate(
 ) -> Scene:
     """Make new points for a model's images, whose poses and cameras stay. `out` is laid out as by `reconstruct`."""
     with quiet_colmap():
-        given, settings = read_input(Path(model), Path(out)), Settings.resolve(options)
-        given = posed.only_poses(given)
+        given, settings = posed.only_poses(read_input(Path(model), Path(out))), Settings.resolve(options)
         cameras = posed.posed_cameras(given)
         views, unreadable = views_of(cameras, images, masks, fixed=True)
         chooser = PairChooser(pairs, list(cameras))
@@ -159,7 +159,6 @@ def build(
         with progress_bar("Mapping", given.num_reg_images() + len(new), settings.progress) as advance:
             found = tracks.keypoints, tracks.colours, tracks.pairs
             model = posed.build_on(given, views, *found, mapper, staging / "database.db", advance)
-        existing.open_to_older(staging / "database.db")
         poses = results.poses_of([model], views)
         left_out = collection.unreadable | explain_unposed(collection, graph, poses)
         counts = count(collection, graph, tracks) | {"posed": model.num_reg_images()}
@@ -180,4 +179,6 @@ def build(
         summary |= {"counts": counts, "computed": dict(collection.computed), "models": [results.describe(model)]}
         summary |= {"left_out": left_out, "seconds": watch.record()}
         write_json(staging / "summary.json", summary)
+        write_report(staging, collection.photos, lambda photo, _: collection.picture(photo, 0))
+        existing.open_to_older(staging / "database.db")
     return Scene(out, [model], poses, left_out, summary)

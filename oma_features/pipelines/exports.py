@@ -1,6 +1,5 @@
 """A reconstruction as the folder that nerfstudio, a Gaussian-splatting trainer or a BOP tool reads."""
 
-import json
 import math
 import shutil
 from collections.abc import Iterator, Sequence
@@ -10,9 +9,9 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
-import trimesh
 from PIL import Image
 
+from oma_features.colmap.inspection import points_of
 from oma_features.colmap.mapping import Reconstruction
 from oma_features.colmap.native import quiet_colmap
 from oma_features.colmap.posed import posed_cameras
@@ -24,8 +23,9 @@ from oma_features.core.images import opened
 from oma_features.core.parallel import run_all
 from oma_features.core.photos import in_order, read_photos
 from oma_features.formats import bop_scene
+from oma_features.formats.ply import read_cloud, write_cloud
 from oma_features.pipelines.export_folder import exporting
-from oma_features.pipelines.outputs import is_ours
+from oma_features.pipelines.outputs import summary_in
 
 LOSSLESS = {".png", ".tif", ".tiff", ".bmp", ".ppm", ".pgm"}
 JPEG_QUALITY = 97
@@ -74,11 +74,9 @@ class Export:
         self.record["names"] = {photo.name: name for photo, name in zip(photos, names, strict=True)}
         return names, extents
 
-    def write_cloud(self, path: Path) -> None:
-        if self.cloud is None:
-            self.model.export_PLY(path)
-        else:
-            shutil.copyfile(self.cloud, path)
+    def points(self) -> tuple[np.ndarray, np.ndarray]:
+        xyz, rgb = points_of(self.model) if self.cloud is None else read_cloud(self.cloud)
+        return xyz.reshape(-1, 3), rgb.reshape(-1, 3)
 
     def flat_stems(self) -> list[str]:
         """The images' names without folders and dots, at which trainers cut them."""
@@ -103,8 +101,7 @@ def started(
 ) -> Iterator[Export]:
     place = find_model(Path(source)).resolve()
     run = next((parent for parent in place.parents[:2] if (parent / "sparse").is_dir()), place)
-    ours = is_ours(run / "summary.json")
-    summary = json.loads((run / "summary.json").read_bytes()) if ours else {}
+    ours = bool(summary := summary_in(run))
     images = images or first_folder(summary.get("image_folder"), run / "images")
     masks = masks or (first_folder(run / "masks") if ours else None) or summary.get("mask_folder")
     with quiet_colmap():
@@ -144,7 +141,7 @@ def export_nerfstudio(
         if len({shot.fisheye for shot in shots}) > 1:  # One file has one camera model.
             shots[:] = shots_of(export.model, [shot.view.photo for shot in shots], "pinhole")
         names, _ = export.write_pictures(stems, "images/{}", "masks/{}", progress)
-        export.write_cloud(export.folder / "points.ply")
+        write_cloud(export.folder / "points.ply", *export.points())
         lenses = [nerfstudio_lens(shot) for shot in shots]
         shared = all(lens == lenses[0] for lens in lenses)
         frames = [
@@ -211,10 +208,9 @@ def export_bop(
         cameras = [(shot.K - shift, shot.cam_from_world * scale) for shot in export.shots]
         bop_scene.write_poses(folder, dict(zip(numbers, cameras, strict=True)))
         if export.masked:
-            write_json(folder / "scene_gt_info.json", dict(zip(numbers, extents, strict=True)))
-        if export.model.num_points3D():
-            export.write_cloud(folder / "cloud.ply")
-            cloud: Any = trimesh.load(folder / "cloud.ply", process=False)
-            bop_scene.write_object(folder, cloud.apply_scale(mm_per_unit))
+            write_json(folder / bop_scene.VISIBILITY, dict(zip(numbers, extents, strict=True)))
+        xyz, rgb = export.points()
+        if len(xyz):
+            bop_scene.write_object(folder, xyz * mm_per_unit, rgb)
         export.record["mm_per_unit"] = mm_per_unit
     return export.record

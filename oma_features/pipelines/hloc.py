@@ -127,7 +127,7 @@ def hloc_match(
 
             def match(pair: tuple[str, str]) -> None:
                 key = key_of(*how, digest(pair[0], 0), digest(pair[1], 1))
-                if not overwrite and hloc.pair_key(*pair) in file and file[hloc.pair_key(*pair)].attrs["key"] == key:
+                if not overwrite and hloc.pair_key(pair) in file and file[hloc.pair_key(pair)].attrs["key"] == key:
                     return
                 both = described(pair[0], 0), described(pair[1], 1)
                 found = chain.match(picture(pair[0], 0), picture(pair[1], 1), *both)

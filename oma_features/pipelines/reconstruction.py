@@ -12,6 +12,7 @@ import torch
 from oma_features import __version__
 from oma_features.colmap import results
 from oma_features.colmap.cameras import Intrinsics, make_views
+from oma_features.colmap.existing import open_to_older
 from oma_features.colmap.mapping import Mapper, Reconstruction
 from oma_features.colmap.native import quiet_colmap
 from oma_features.core.errors import InputError, ReconstructionError
@@ -131,6 +132,7 @@ def reconstruct(
                 summary["checkpoints"] = {}
             write_json(staging / "summary.json", summary)
             write_report(staging, collection.photos, lambda photo, _: collection.picture(photo, 0))
+            open_to_older(staging / "database.db")
     return Scene(out, attempt.models, poses, left_out, summary)
 
 

@@ -16,6 +16,7 @@ from oma_features.colmap import results
 from oma_features.colmap.building import write_mesh
 from oma_features.colmap.cameras import Intrinsics, View, make_views
 from oma_features.colmap.database import write_database
+from oma_features.colmap.existing import open_to_older
 from oma_features.core.errors import InputError, ReconstructionError
 from oma_features.core.files import write_json
 from oma_features.core.photos import Photo
@@ -128,5 +129,6 @@ def write_scan(
         replace(p, path=staging / "images" / p.name) if (staging / "images").exists() else p for p in footage.photos
     ]
     write_report(staging, moved)
+    open_to_older(staging / "database.db")
     for problem in problems:
         log.warning("%s", problem)

@@ -11,7 +11,6 @@ from scipy.cluster.hierarchy import DisjointSet
 
 from oma_features.colmap.cameras import View, separate_cameras
 from oma_features.colmap.database import VerifiedPair, write_database
-from oma_features.colmap.existing import open_to_older
 from oma_features.colmap.mapping import Mapper, Reconstruction, focal_spread
 from oma_features.core.progress import progress_bar
 from oma_features.sfm.tracks import Tracks
@@ -74,7 +73,7 @@ def map_tracks(
         log.info("The images may not share one camera. Mapping again, with a camera each")
         other = attempt(apart, best.mapper, "apart")
         best = other if other.explained > 1.08 * best.explained else best
-    open_to_older(best.database.rename(database))
+    best.database.rename(database)
     return best
 
 
