@@ -78,7 +78,7 @@ def test_a_rig_is_filled_mapped_triangulated_and_extended(rigged, rendered, tmp_
     for scene in (same, more):
         found = model_poses(scene.folder / "sparse/0")
         assert all(np.abs(found[name] - known[name]).max() < 1e-12 for name in known)
-        assert scene.models[0].rig(1).num_sensors() == 2
+        assert scene.models[0].find_image_with_name("right/0.png").frame.rig.num_sensors() == 2
     assert pose_errors(found, truth | {"3.png": rendered.poses["3.png"]}).max() < 0.5
 
 
