@@ -126,7 +126,8 @@ class LANet(Extractor):
 
     def sample(self, encoding: Encoding, points: Points) -> Tensor:
         xy = points.xy
-        mixing = encoding.mixing.flatten(1, 2).take_along_dim(owning_cells(encoding, xy)[..., None], 1)
+        owners = owning_cells(encoding, xy)[..., None].expand(-1, -1, len(encoding.maps))
+        mixing = encoding.mixing.flatten(1, 2).gather(1, owners)
         # Scaled corner to corner but read as pixel centres: the authors' weights were made with this mismatch.
         relative = xy / (xy.new_tensor(encoding.size) - 1)
         reads = [

@@ -108,9 +108,11 @@ def read_patches(maps: Tensor, xy: Tensor, taps: Sequence[int]) -> Tensor:
     index = (y * width)[..., :, None, :, None] + x[..., None, :, None, :]
     weights = weights[:, :, 1, :, None, :, None] * weights[:, :, 0, None, :, None, :]
     rows = maps.permute(0, 2, 3, 1).reshape(-1, channels)
-    samples = F.embedding_bag(
-        index.reshape(-1, 4), rows, mode="sum", per_sample_weights=weights.reshape(-1, 4).to(rows.dtype)
-    )
+    index, weights = index.reshape(-1, 4), weights.reshape(-1, 4).to(rows.dtype)
+    if torch.compiler.is_exporting():  # ONNX would loop over the bags.
+        samples = (rows[index] * weights[..., None]).sum(1)
+    else:
+        samples = F.embedding_bag(index, rows, mode="sum", per_sample_weights=weights)
     return samples.view(-1, len(taps) ** 2 * channels)
 
 
