@@ -30,6 +30,17 @@ _MODULES = {
     "evaluation.tuning": ["tune"],
     "formats.hdf5": ["read_features", "read_matches"],
     "geometry.two_view": ["Geometry", "verify"],
+    "interop.arrays": ["features_from_numpy", "keypoints_from_numpy", "matches_from_numpy", "to_numpy"],
+    "interop.as_kornia": ["to_kornia"],
+    "interop.from_kornia": ["from_kornia"],
+    "interop.onnx": ["export_onnx"],
+    "interop.opencv": [
+        "features_from_opencv",
+        "keypoints_from_opencv",
+        "keypoints_to_opencv",
+        "matches_from_opencv",
+        "matches_to_opencv",
+    ],
     "matchers.dense.model": ["MaskedDenseMatcher"],
     "matchers.nearest": ["NearestMatcher"],
     "matchers.refinement": ["refine"],
@@ -50,6 +61,9 @@ _MODULES = {
     "tasks.tracking": ["Tracks", "track"],
     "tasks.transfer": ["Transfer", "transfer_keypoints"],
     "training.loop": ["train"],
+    "viz.colours": ["plot_pca_colours"],
+    "viz.flow": ["plot_flow"],
+    "viz.keypoints": ["plot_keypoints"],
     "viz.matches": ["plot_matches"],
     "viz.tracks": ["plot_tracks"],
     "zoo.checkpoints": ["Checkpoint"],
@@ -94,6 +108,18 @@ if TYPE_CHECKING:
     from oma_features.formats.hdf5 import read_matches as read_matches
     from oma_features.geometry.two_view import Geometry as Geometry
     from oma_features.geometry.two_view import verify as verify
+    from oma_features.interop.arrays import features_from_numpy as features_from_numpy
+    from oma_features.interop.arrays import keypoints_from_numpy as keypoints_from_numpy
+    from oma_features.interop.arrays import matches_from_numpy as matches_from_numpy
+    from oma_features.interop.arrays import to_numpy as to_numpy
+    from oma_features.interop.as_kornia import to_kornia as to_kornia
+    from oma_features.interop.from_kornia import from_kornia as from_kornia
+    from oma_features.interop.onnx import export_onnx as export_onnx
+    from oma_features.interop.opencv import features_from_opencv as features_from_opencv
+    from oma_features.interop.opencv import keypoints_from_opencv as keypoints_from_opencv
+    from oma_features.interop.opencv import keypoints_to_opencv as keypoints_to_opencv
+    from oma_features.interop.opencv import matches_from_opencv as matches_from_opencv
+    from oma_features.interop.opencv import matches_to_opencv as matches_to_opencv
     from oma_features.matchers.dense.model import MaskedDenseMatcher as MaskedDenseMatcher
     from oma_features.matchers.nearest import NearestMatcher as NearestMatcher
     from oma_features.matchers.refinement import refine as refine
@@ -128,6 +154,9 @@ if TYPE_CHECKING:
     from oma_features.tasks.transfer import Transfer as Transfer
     from oma_features.tasks.transfer import transfer_keypoints as transfer_keypoints
     from oma_features.training.loop import train as train
+    from oma_features.viz.colours import plot_pca_colours as plot_pca_colours
+    from oma_features.viz.flow import plot_flow as plot_flow
+    from oma_features.viz.keypoints import plot_keypoints as plot_keypoints
     from oma_features.viz.matches import plot_matches as plot_matches
     from oma_features.viz.tracks import plot_tracks as plot_tracks
     from oma_features.zoo.checkpoints import Checkpoint as Checkpoint

@@ -135,7 +135,7 @@ def test_the_track_command_writes_a_table_and_spares_other_files(image, tmp_path
     np.testing.assert_allclose(np.array(rows, float), expected, rtol=0.01)
     Image.fromarray(image).save(photo := tmp_path / "photo.png")
     assert "does not hold tracks" in cli(*command, "--out", points)[2]
-    assert "not a picture of tracks" in cli(*command, "--out", tmp_path / "out.csv", "--plot", photo)[2]
+    assert "did not draw" in cli(*command, "--out", tmp_path / "out.csv", "--plot", photo)[2]
     assert "matcher has no part" in cli(*command, "--out", tmp_path / "out.csv", "--matcher", "adalam")[2]
 
 

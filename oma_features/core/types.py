@@ -1,6 +1,7 @@
 """Result types. Coordinates are pixels of the image as a viewer shows it, the top-left pixel's centre at (0, 0)."""
 
 from dataclasses import dataclass, fields, replace
+from html import escape
 from typing import Any, Self
 
 import numpy as np
@@ -33,6 +34,17 @@ class Rows:
         values = {field.name: getattr(self, field.name) for field in fields(self)}
         shown = {name: list(v.shape) if isinstance(v, Tensor) else v for name, v in values.items() if v is not None}
         return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in shown.items())})"
+
+    def _repr_html_(self) -> str:
+        """For a notebook: each field's shape and range."""
+        rows = []
+        for name, value in vars(self).items():
+            if isinstance(value, Tensor):
+                spread = f", from {value.min().item():.4g} to {value.max().item():.4g}" if value.numel() else ""
+                value = f"{tuple(value.shape)} {str(value.dtype).removeprefix('torch.')} on {value.device}{spread}"
+            if value is not None:
+                rows.append(f"<tr><th>{name}</th><td>{escape(str(value))}</td></tr>")
+        return f"<table><caption>{len(self)} {type(self).__name__}</caption>{''.join(rows)}</table>"
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -55,6 +55,12 @@ class Comparison:
         caption = f"Scores on {as_text(self.data)}, with 95% bootstrap intervals. Settings are in {JSON}.\n"
         return "\n".join([caption, *map(markdown_table, tables)])
 
+    def __repr__(self) -> str:
+        return f"Comparison({self.task} on {self.data}: {', '.join(self.results)})"
+
+    def _repr_markdown_(self) -> str:
+        return markdown_table(self.rows())
+
     def record(self) -> dict[str, Any]:
         about = {"generator": GENERATOR, "version": __version__, "format_version": FORMAT_VERSION}
         return about | {"task": self.task, "data": self.data, "results": self.results}

@@ -1,6 +1,6 @@
 """An extractor as one graph of tensor operations, which `torch.export` can follow at any image size.
 
-The networks are the models' own. Only what they leave to NumPy and Numba is said again here.
+The networks are the models' own. Only what they leave to NumPy, Numba or Python's `if` is said again here.
 """
 
 import copy
@@ -13,8 +13,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from oma_features.detectors.aliked import ALIKED
 from oma_features.detectors.superpoint import BORDER, SuperPoint, centroid_offsets
 from oma_features.geometry.peaks import greedy_peaks
+from oma_features.zoo.adapters import last_pixel
 from oma_features.zoo.extractors import Compose, Descriptor, Detector, Extractor, ImageModel, Points
 from oma_features.zoo.layers import cell_centres, clamped
 
@@ -43,6 +45,8 @@ class Graph(nn.Module):
                 maps = detector.score_map(encoding)
                 pixels, scores = peaks(detector, maps)
                 xy = pixels + centroid_offsets(maps, pixels.long()[None])[0] if self.refines else pixels
+            elif isinstance(detector, ALIKED):
+                xy, scores = soft_peaks(detector.net.dkd, encoding[1])
             else:
                 proposed = detector.propose(encoding)
                 assert proposed.scores is not None
@@ -106,6 +110,23 @@ def peaks(model: SuperPoint, maps: Tensor) -> tuple[Tensor, Tensor]:
         xy, scores = grid.flatten(0, 1)[rows], scores[rows]
     inner = ((xy >= BORDER) & (xy < xy.new_tensor([maps.shape[2], maps.shape[1]]) - BORDER)).all(1)
     return xy * inner[:, None], scores * inner
+
+
+def soft_peaks(dkd: Any, maps: Tensor) -> tuple[Tensor, Tensor]:
+    """The points (N, 2) and scores (N,) that kornia's detector for ALIKED finds in maps (1, 1, H, W)."""
+    highest = maps.where(maps == F.max_pool2d(maps, dkd.kernel_size, 1, dkd.radius), 0).flatten()
+    rows = taking_part(highest).nonzero()[:, 0]
+    pixels, heights = cell_centres(maps, 1).flatten(0, 1)[rows], highest[rows]
+    around = pixels[:, None] + dkd.hw_grid
+    inside = clamped(around, (maps.shape[3], maps.shape[2]))
+    x, y = inside.long().unbind(2)
+    patches = maps[0, 0, y, x]
+    strict = (around == inside).all(2).all(1) & ((patches >= heights[:, None]).sum(1) == 1)
+    above = strict & (heights > dkd.scores_th)
+    kept = above | (~above.any() & strict & (heights > maps.mean()))
+    xy = pixels + (patches / dkd.temperature).softmax(1) @ dkd.hw_grid
+    scores = F.grid_sample(maps, (xy / last_pixel(maps) * 2 - 1)[None, None], align_corners=True)[0, 0, 0]
+    return xy, scores * kept
 
 
 def taking_part(scores: Tensor) -> Tensor:

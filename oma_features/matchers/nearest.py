@@ -19,6 +19,7 @@ class NearestMatcher(Matcher):
 
     family = "nearest"
     checkpoints = (Checkpoint("nearest", trained_by="nobody", licence="Apache-2.0", citation="Lowe, IJCV 2004"),)
+    uses_positions = False
 
     def __init__(self, *, pretrained: bool = True, ratio: float = 0.95) -> None:
         if not 0 < ratio <= 1:

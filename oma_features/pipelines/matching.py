@@ -8,7 +8,7 @@ from typing import Any, Unpack
 from oma_features.core.devices import using_threads
 from oma_features.core.errors import InputError
 from oma_features.core.files import PathLike
-from oma_features.core.images import SUFFIXES, ImageLike, MaskLike, Picture, load_picture, opened
+from oma_features.core.images import ImageLike, MaskLike, Picture, load_picture
 from oma_features.core.parallel import run_all
 from oma_features.core.photos import Photo, read_photos
 from oma_features.core.types import Features, Matches
@@ -61,12 +61,10 @@ def match_files(
         hdf5.check_target(out, Matches)
     if out is not None and out.exists() and len(hdf5.read_matches(out)) > 1:
         raise InputError(f"{out} holds the matches of a whole folder, which one pair would replace: give another")
-    if plot is not None and plot.resolve() in {path.resolve() for path in (path0, path1, mask0, mask1) if path}:
-        raise InputError(f"The plot would replace the input {plot}: give it another name")
-    if plot is not None and plot.exists() and plot.suffix.lower() in SUFFIXES:
-        with opened(plot) as file:
-            if "Matplotlib" not in file.info.get("Software", ""):
-                raise InputError(f"The plot would replace the picture {plot}: give it another name")
+    if plot is not None:
+        from oma_features.viz.figures import check_plot_file
+
+        check_plot_file(plot, [path0, path1, mask0, mask1])
     pictures = load_picture(path0, mask0, settings.max_size), load_picture(path1, mask1, settings.max_size)
     matches = match(*pictures, **options)
     geometry = verify(matches, threshold_px=settings.threshold_px, seed=settings.seed)

@@ -58,12 +58,13 @@ def track_file(
     **options: Unpack[Options],
 ) -> dict[str, Any]:
     """Track the points that a file lists into the CSV file `out`, and draw them into `plot`. Returns a summary."""
-    from oma_features.viz.tracks import check_plot_file, plot_tracks
+    from oma_features.viz.figures import check_plot_file
+    from oma_features.viz.tracks import plot_tracks
 
     xy, frames = read_points(Path(points))
     check_tracks_file(Path(out))
     if plot is not None:
-        check_plot_file(Path(plot))
+        check_plot_file(Path(plot), [video])
     with describing(descriptor, options) as run:
         tracks = track(
             video, xy, run.model, frames=frames, max_size=run.settings.max_size, progress=run.settings.progress

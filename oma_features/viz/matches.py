@@ -1,16 +1,15 @@
 """A picture of the matches between two images."""
 
-from pathlib import Path
-
 import numpy as np
 import torch
 from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 
 from oma_features.core.errors import InputError
-from oma_features.core.files import PathLike, atomic
+from oma_features.core.files import PathLike
 from oma_features.core.images import ImageLike, load_picture
 from oma_features.core.types import Matches
+from oma_features.viz.figures import WIDTH, Plot, caption, check_size, saved
 
 MAX_LINES = 150
 GAP = 0.02  # Between the images, as a share of their height.
@@ -20,15 +19,17 @@ def plot_matches(
     image0: ImageLike,
     image1: ImageLike,
     matches: Matches,
-    inliers: torch.Tensor | None = None,
+    inliers: torch.Tensor | np.ndarray | None = None,
     *,
     path: PathLike | None = None,
 ) -> Figure:
     """The images side by side, with a dot on every match and lines for a sample: inliers green, outliers red."""
     pictures = load_picture(image0), load_picture(image1)
+    check_size("matches", matches.image_size0, pictures[0].size)
+    check_size("matches", matches.image_size1, pictures[1].size)
     widths = [picture.size[0] / picture.size[1] for picture in pictures]
     total = sum(widths) + GAP
-    figure = Figure(figsize=np.array([total, 1]) * 14 / max(total, 1))
+    figure = Plot(figsize=np.array([total, 1]) * WIDTH / max(total, 1))
     axes = figure.add_axes((0, 0, 1, 1))
     ends = []
     for picture, xy, left, width in zip(
@@ -36,18 +37,16 @@ def plot_matches(
     ):
         axes.imshow(picture.pixels, extent=(left, left + width, 1, 0))
         ends.append((xy.detach().cpu().numpy() + 0.5) / picture.size[1] + [left, 0])
-    good = np.ones(len(matches), bool) if inliers is None else inliers.cpu().numpy()
-    colours, sample = np.where(good, "lime", "red"), slice(None, None, len(matches) // MAX_LINES + 1)
-    x, y = np.concatenate(ends).T
-    axes.scatter(x, y, s=3, c=np.tile(colours, 2).tolist(), linewidths=0)
-    axes.add_collection(LineCollection([*np.stack(ends, 1)[sample]], colors=colours[sample].tolist(), linewidths=0.5))
-    caption = f"{len(matches)} matches" + ("" if inliers is None else f", {good.sum()} inliers")
-    axes.text(0.02, 0.02, caption, color="white", backgroundcolor="black", va="top")
+    good = np.ones(len(matches), bool) if inliers is None else torch.as_tensor(inliers).numpy(force=True)
+    if good.shape != (len(matches),) or good.dtype != bool:
+        raise InputError(
+            f"inliers must be True or False for each of the {len(matches)} matches, as `verify` gives them"
+        )
+    lines, stride = np.stack(ends, 1), len(matches) // MAX_LINES + 1
+    for chosen, colour in ((lines[~good], "red"), (lines[good], "lime")):  # Inliers on top.
+        axes.scatter(*chosen.reshape(-1, 2).T, s=3, c=colour, linewidths=0)
+        axes.add_collection(LineCollection([*chosen[::stride]], colors=colour, linewidths=0.5))
+    caption(axes, f"{len(matches)} matches" + ("" if inliers is None else f", {good.sum()} inliers"))
     axes.set(xlim=(0, total), ylim=(1, 0))
     axes.set_axis_off()
-    if path is not None:
-        if Path(path).suffix[1:].lower() not in figure.canvas.get_supported_filetypes():
-            raise InputError(f"Cannot save a plot as {path}: end its name in .png, .jpg, .svg or .pdf")
-        with atomic(Path(path)) as scratch:
-            figure.savefig(scratch, dpi=110)
-    return figure
+    return saved(figure, path, [image0, image1])

@@ -202,13 +202,7 @@ class Extractor(Detector, Descriptor):
         self, images: Tensor, masks: Tensor | None = None, max_keypoints: int | None = MAX_KEYPOINTS
     ) -> list[Features]:
         """Images (B, 1 or 3, H, W) in [0, 1] and masks (B, [1,] H, W), at their own size, with gradients."""
-        if images.ndim != 4 or images.shape[1] not in (1, 3) or not images.is_floating_point():
-            raise InputError(f"A batch is floats (B, 1 or 3, H, W), not {images.dtype} {tuple(images.shape)}")
-        if masks is not None and len(masks) != len(images):
-            raise InputError(f"There are {len(masks)} masks for {len(images)} images: give one for each")
-        pictures = [load_picture(image, max_size=None) for image in images]
-        if masks is not None:
-            pictures = [replace(p, mask=load_mask(mask, p.size)) for p, mask in zip(pictures, masks, strict=True)]
+        pictures = batch_pictures(images, masks)
         return self.features(images.expand(-1, 3, -1, -1), pictures, max_keypoints) if pictures else []
 
     def features(self, images: Tensor, pictures: Sequence[Picture], limit: int | None) -> list[Features]:
@@ -247,6 +241,18 @@ class Compose(Extractor):
 
     def save_pretrained(self, *_: Any, **__: Any) -> Any:
         raise InputError("Save the detector and the descriptor one by one, and load them as 'folder0+folder1'")
+
+
+def batch_pictures(images: Tensor, masks: Tensor | None = None) -> list[Picture]:
+    """Each image of a batch, at its own size, with its mask."""
+    if images.ndim != 4 or images.shape[1] not in (1, 3) or not images.is_floating_point():
+        raise InputError(f"A batch is floats (B, 1 or 3, H, W), not {images.dtype} {tuple(images.shape)}")
+    if masks is not None and len(masks) != len(images):
+        raise InputError(f"There are {len(masks)} masks for {len(images)} images: give one for each")
+    pictures = [load_picture(image, max_size=None) for image in images]
+    if masks is not None:
+        pictures = [replace(p, mask=load_mask(mask, p.size)) for p, mask in zip(pictures, masks, strict=True)]
+    return pictures
 
 
 def with_descriptors(keypoints: Keypoints, descriptors: Tensor, checkpoint: str) -> Features:

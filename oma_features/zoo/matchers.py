@@ -13,6 +13,7 @@ class Matcher(Model):
     """Matches two sets of features. A subclass supplies `assign`."""
 
     kind = "matcher"
+    uses_positions = True  # Or else it looks at descriptors alone.
 
     def assign(self, features0: Features, features1: Features) -> tuple[Tensor, Tensor]:
         """One-to-one indices (M, 2) and scores (M,) for two non-empty sets."""

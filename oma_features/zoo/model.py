@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from oma_features.core.errors import InputError, WeightsError
 from oma_features.core.files import PathLike, atomic
+from oma_features.zoo.card import CARD, card_text, is_unedited
 from oma_features.zoo.checkpoints import PROJECT, Checkpoint, locate
 from oma_features.zoo.serialization import FILENAME, WeightFile, find_file, read_weights, write_weights
 
@@ -151,14 +152,17 @@ class Model(nn.Module):
         return digest.hexdigest()
 
     def save_pretrained(self, folder: PathLike, *, half: bool = False) -> Path:
-        """Write `model.safetensors`, which `oma.load(folder)` reads back, and a model card unless there is one."""
+        """Write `model.safetensors`, which `oma.load(folder)` reads back, and a model card, unless you edited that."""
         folder = Path(folder)
         state = {name: t.half() if half and t.ndim > 1 else t for name, t in self.state_dict().items()}
-        config = {name: self.settings[name] for name in self.config}
-        write_weights(folder / FILENAME, state, self.family, replace(self.checkpoint, config=config))
-        if not (folder / "README.md").exists():
-            with atomic(folder / "README.md") as scratch:
-                scratch.write_text(self.card(), encoding="utf-8")
+        record = replace(self.checkpoint, config={name: self.settings[name] for name in self.config})
+        try:
+            write_weights(folder / FILENAME, state, self.family, record)
+            if not (folder / CARD).exists() or is_unedited(folder / CARD):
+                with atomic(folder / CARD) as scratch:
+                    scratch.write_text(card_text(record, self.kind), encoding="utf-8")
+        except OSError as error:
+            raise InputError(f"Cannot save the model in the folder {folder}: {error.strerror}") from error
         return folder
 
     def push_to_hub(self, repo_id: str, *, private: bool = True, token: str | None = None) -> str:
@@ -167,23 +171,16 @@ class Model(nn.Module):
         from huggingface_hub.errors import HTTPError
 
         api = hub.HfApi(token=token, library_name=PROJECT)
-        try:
-            repo_id = api.create_repo(repo_id, private=private, exist_ok=True).repo_id
-            kept = ["README.md"] if api.file_exists(repo_id, "README.md") else []
-            with tempfile.TemporaryDirectory() as folder:
-                self.save_pretrained(folder)
+        with tempfile.TemporaryDirectory() as folder:
+            self.save_pretrained(folder)  # First, so that a model which cannot be saved leaves no empty repository.
+            try:
+                repo_id = api.create_repo(repo_id, private=private, exist_ok=True).repo_id
+                edited = api.file_exists(repo_id, CARD) and not is_unedited(Path(api.hf_hub_download(repo_id, CARD)))
+                kept = [CARD] if edited else []
                 return api.upload_folder(repo_id=repo_id, folder_path=folder, ignore_patterns=kept).commit_url
-        except (OSError, ValueError, HTTPError) as error:
-            cause = " ".join(str(error).split())
-            raise WeightsError(f"Cannot upload to {repo_id} (`hf auth login` signs in): {cause}") from error
-
-    def card(self) -> str:
-        record = self.checkpoint
-        return (
-            f"---\nlibrary_name: {PROJECT}\ntags:\n- image-matching\n---\n\n# {record.name}\n\n"
-            f"A `{type(self).__name__}` model for {PROJECT}. `oma.load` takes its folder or Hub id.\n\n"
-            f"- Trained by: {record.trained_by}\n- Licence: {record.licence}\n- Method: {record.citation}\n"
-        )
+            except (OSError, ValueError, HTTPError) as error:
+                cause = " ".join(str(error).split())
+                raise WeightsError(f"Cannot upload to {repo_id} (`hf auth login` signs in): {cause}") from error
 
     def __repr__(self) -> str:
         weighted = self.state_dict() or list(self.parameters())
