@@ -3,6 +3,7 @@
 import ast
 import json
 import os
+import runpy
 import shutil
 import subprocess
 import sys
@@ -227,3 +228,12 @@ def test_the_commands_serve_imc2021_too(rendered, tmp_path, cli):
 def test_the_notebooks_are_plain_python(name):
     cells = json.loads((ROOT / "examples" / f"{name}.ipynb").read_text())["cells"]
     assert ast.parse("\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")).body
+
+
+def test_the_example_scores_and_writes_an_entry(rendered, tmp_path, in_process, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["", str(competition(2025, tmp_path / "data", rendered)), "2025", "fast"])
+    runpy.run_path(str(ROOT / "examples" / "challenge_entry.py"))
+    score, entry = capsys.readouterr().out.splitlines()
+    assert float(score.split()[-1]) > 95
+    assert entry == "submission.csv is valid, and answers 5 of 5 rows"

@@ -1,6 +1,7 @@
 import base64
 import hashlib
 import json
+import re
 import subprocess
 import tarfile
 from dataclasses import replace
@@ -9,12 +10,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from huggingface_hub import constants
+from huggingface_hub import ModelCard, constants
 
 import oma_features as oma
 from oma_features.core.files import sha256
 from oma_features.pipelines.settings import Settings
 from oma_features.zoo import registry, serialization
+from oma_features.zoo.card import card_text
 from oma_features.zoo.checkpoints import PACKAGED
 from tests.helpers import run_python
 from tests.stand_in import write_authors_file
@@ -106,7 +108,7 @@ def test_a_url_loads_and_is_cached(site):
 
 
 def test_a_model_goes_to_a_hub_and_back(serve, tmp_path):
-    repo, created, commit = {}, [], "c" * 40
+    repo, large, created, commits = {}, {}, [], []
 
     class Hub(Quiet):
         def do_POST(self):
@@ -116,16 +118,30 @@ def test_a_model_goes_to_a_hub_and_back(serve, tmp_path):
                 reply = {"url": f"{url}/team/model"}
             elif "/preupload/" in self.path:
                 rows = json.loads(body)["files"]
-                reply = {"files": [{"path": r["path"], "uploadMode": "regular", "shouldIgnore": False} for r in rows]}
+                modes = {"README.md": "regular", "model.safetensors": "lfs"}  # As the Hub decides.
+                reply = {"files": [r | {"uploadMode": modes[r["path"]], "shouldIgnore": False} for r in rows]}
+            elif self.path.endswith("/objects/batch"):
+                rows = json.loads(body)["objects"]
+                reply = {"objects": [r | {"actions": {"upload": {"href": f"{url}/{r['oid']}"}}} for r in rows]}
             elif "/commit/" in self.path:
-                rows = [row["value"] for row in map(json.loads, body.splitlines()) if row["key"] == "file"]
-                repo.update({row["path"]: base64.b64decode(row["content"]) for row in rows})
-                reply = {"commitUrl": f"{url}/team/model/commit/{commit}", "commitOid": commit}
+                rows = [row["value"] for row in map(json.loads, body.splitlines()) if row["key"] != "header"]
+                repo.update(
+                    {r["path"]: large[r["oid"]] if "oid" in r else base64.b64decode(r["content"]) for r in rows}
+                )
+                commits.append(dict(repo))
+                if len(commits) == 3:
+                    repo["README.md"] += b"Edited on the Hub."
+                reply = {"commitUrl": f"{url}/team/model/commit/{len(commits):040}", "commitOid": f"{len(commits):040}"}
             else:
                 reply = {}
             self.answer(json.dumps(reply).encode())
 
+        def do_PUT(self):
+            large[self.path[1:]] = self.rfile.read(int(self.headers["Content-Length"]))
+            self.answer(b"")
+
         def do_GET(self):
+            commit = f"{len(commits):040}"
             if (content := repo.get(self.path.rpartition("/")[2])) is None:
                 return self.answer(b"", 404, X_Error_Code="EntryNotFound")
             return self.answer(content, ETag=f'"{hashlib.sha256(content).hexdigest()}"', X_Repo_Commit=commit)
@@ -139,11 +155,35 @@ model = oma.load("lanet.oma-small", suppression_px=2.0)
 print(model.push_to_hub("team/model", token="test"))
 assert oma.load("team/model").fingerprint() == model.fingerprint()
 assert oma.LANet.from_pretrained("team/model@main").suppression_px == 2
+for model in oma.load("superpoint", threshold=0.1), oma.load("nearest", ratio=0.7), oma.load("sift"):
+    model.push_to_hub("team/model", token="test")
+    assert oma.load("team/model").fingerprint() == model.fingerprint()
 """
     hub = {"HF_ENDPOINT": url, "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "0", "HF_HUB_DISABLE_XET": "1"}
-    assert commit in run_python(code, **hub).stdout
+    assert f"{1:040}" in run_python(code, **hub).stdout
     assert created[0].get("private") or created[0].get("visibility") == "private"
-    assert b"Licence: Apache-2.0" in repo["README.md"]
+    names = [re.search(rb"^# (.*)", commit["README.md"], re.MULTILINE)[1] for commit in commits]
+    assert names == [b"lanet.oma-small", b"superpoint.oma", b"nearest", b"nearest"]
+
+
+def test_every_checkpoint_has_a_card_that_the_hub_reads():
+    for name in oma.list_models():
+        record = registry.find_checkpoint(name)
+        card = ModelCard(card_text(record, registry.model_class(name.partition(".")[0]).kind))
+        assert card.data.library_name == "oma_features"
+        assert card.data.license == "other" or card.data.license == record.licence.lower()
+        assert all(fact in card.text for fact in (name, record.licence, record.trained_by, record.citation))
+
+
+def test_a_card_follows_the_model_until_it_is_edited(tmp_path):
+    card = oma.SIFT().save_pretrained(tmp_path) / "README.md"
+    oma.NearestMatcher(ratio=0.7).save_pretrained(tmp_path)
+    assert all(fact in card.read_text() for fact in ("# nearest", "license: apache-2.0", '"ratio": 0.7'))
+    card.write_text(edited := card.read_text().replace("# nearest", "# Mine"))
+    oma.SIFT().save_pretrained(tmp_path)
+    assert card.read_text() == edited
+    with pytest.raises(oma.InputError, match="Cannot save the model"):
+        oma.SIFT().save_pretrained(card)
 
 
 class Payload:

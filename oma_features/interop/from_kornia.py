@@ -27,7 +27,7 @@ def from_kornia(local_feature: nn.Module, *, name: str | None = None, grey: bool
     """
     if not isinstance(local_feature, feature.LocalFeature):
         raise InputError(
-            f"from_kornia takes a LocalFeature, such as kornia.feature.SIFTFeature(), not {type(local_feature).__name__}"
+            f"from_kornia takes a LocalFeature, such as kornia's SIFTFeature(), not {type(local_feature).__name__}"
         )
     return KorniaExtractor(local_feature, name or f"kornia.{type(local_feature).__name__}", grey).eval()
 
