@@ -73,7 +73,7 @@ class FreeSizes(TorchFunctionMode):
         if func is Tensor.new_tensor:
             return tensor_of(args[1], args[0].dtype)
         if args and isinstance(args[0], Tensor):  # A ratio of sizes, or a modulus, converts to ONNX only as a tensor.
-            args = [torch.scalar_tensor(each) if isinstance(each, torch.SymFloat) else each for each in args]
+            args = [tensor_of(each, torch.float32) if isinstance(each, torch.SymFloat) else each for each in args]
         if func in (Tensor.__mod__, Tensor.remainder) and isinstance(args[1], torch.SymInt):
             args = [args[0], tensor_of(args[1], args[0].dtype)]
         return func(*args, **kwargs or {})

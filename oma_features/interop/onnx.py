@@ -76,15 +76,14 @@ def converted(graph: Graph, inputs: list[str]) -> Any:
     with torch.no_grad(), quiet_exporter():
         exported = torch.export.export(graph, example(TRACED), dynamic_shapes=free, strict=False)
         exported.module()(*example(CHECKED))  # torch checks here what it assumed of the size. ONNX would not.
-        program = torch.onnx.export(
+        program: Any = torch.onnx.export(
             exported, input_names=inputs, output_names=OUTPUTS, opset_version=OPSET, verbose=False
         )
-    assert program is not None
     net = program.model.graph
     for value in net.inputs:
-        value.shape = type(value.shape)([*value.shape[:2], "height", "width"])  # type: ignore[index, misc]
+        value.shape = type(value.shape)([*value.shape[:2], "height", "width"])
     for value in net.outputs:
-        value.shape = type(value.shape)(["count", *value.shape[1:]])  # type: ignore[index, misc]
+        value.shape = type(value.shape)(["count", *value.shape[1:]])
     for node in net.all_nodes():
         node.metadata_props.clear()  # Stack traces, with this machine's paths.
     return program

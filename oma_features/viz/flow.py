@@ -29,7 +29,7 @@ def plot_flow(image0: ImageLike, image1: ImageLike, flow: Flow, *, path: PathLik
         x, y = np.moveaxis(xy.astype(int), 2, 0)
         step = np.moveaxis(steps.float().numpy(force=True)[:, y, x], 0, 2)
         chance = certainty.float().numpy(force=True)[y, x, None]
-        warped = cv2.remap(other.bytes, *np.moveaxis(other.to_working(xy + step), 2, 0).copy(), cv2.INTER_LINEAR)
+        warped = cv2.remap(other.bytes, np.ascontiguousarray(other.to_working(xy + step)), None, cv2.INTER_LINEAR)
         lengths = np.linalg.norm(step[chance[..., 0] > CERTAIN], axis=1)
         longest = max(1.0, np.percentile(lengths, 99)) if len(lengths) else 1.0
 

@@ -19,7 +19,7 @@ def plot_keypoints(image: ImageLike, keypoints: Keypoints, *, path: PathLike | N
     show(axes, picture.pixels, picture.size, f"{len(keypoints)} keypoints")
     rows = {name: values.numpy(force=True)[::-1] for name, values in keypoints.tensors().items()}  # The best on top.
     xy = rows["keypoints"]
-    dots = axes.scatter(*xy.T, s=14, c=rows["scores"], cmap="spring", edgecolors="black", linewidths=0.3, zorder=3)
+    dots = axes.scatter(xy[:, 0], xy[:, 1], 14, rows["scores"], cmap="spring", edgecolors="black", lw=0.3, zorder=3)
     figure.colorbar(dots, label="score", shrink=0.5, pad=0.01)
     if (sizes := rows.get("scales")) is not None:
         style = {"edgecolors": "cyan", "facecolors": "none", "linewidths": 0.6}

@@ -44,7 +44,7 @@ def plot_matches(
         )
     lines, stride = np.stack(ends, 1), len(matches) // MAX_LINES + 1
     for chosen, colour in ((lines[~good], "red"), (lines[good], "lime")):  # Inliers on top.
-        axes.scatter(*chosen.reshape(-1, 2).T, s=3, c=colour, linewidths=0)
+        axes.scatter(chosen[..., 0], chosen[..., 1], s=3, c=colour, linewidths=0)
         axes.add_collection(LineCollection([*chosen[::stride]], colors=colour, linewidths=0.5))
     caption(axes, f"{len(matches)} matches" + ("" if inliers is None else f", {good.sum()} inliers"))
     axes.set(xlim=(0, total), ylim=(1, 0))
