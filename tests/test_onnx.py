@@ -51,7 +51,8 @@ def assert_same(outputs, expected):
     if len(xy):  # Scores that all but tie may come in either order.
         rows = np.abs(expected.keypoints.numpy()[:, None] - xy).max(2).argmin(1)
         np.testing.assert_allclose(xy[rows], expected.keypoints, atol=1e-3, rtol=0)
-        np.testing.assert_allclose(scores[rows], expected.scores, atol=1e-4, rtol=0)
+        logits = expected.checkpoint.startswith("disk")  # Its scores reach 100, and their rounding errors with them.
+        np.testing.assert_allclose(scores[rows], expected.scores, atol=2e-3 if logits else 1e-4, rtol=0)
         np.testing.assert_allclose(descriptors[rows], expected.descriptors, atol=1e-4, rtol=0)
 
 

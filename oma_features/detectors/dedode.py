@@ -44,6 +44,8 @@ class DeDoDe(Extractor):
 
         super().__init__()
         self.net = feature.DeDoDe("L", "B")
+        for part in (self.net.detector, self.net.descriptor):
+            part.decoder.scales = list(part.decoder.scales)  # kornia's view of a dict's keys cannot be copied.
         if pretrained:
             self.load_default()
 
