@@ -29,6 +29,7 @@ _MODULES = {
     "evaluation.transfer": ["evaluate_transfer"],
     "evaluation.tuning": ["tune"],
     "formats.hdf5": ["read_features", "read_matches"],
+    "geometry.absolute": ["ObjectPose"],
     "geometry.two_view": ["Geometry", "verify"],
     "interop.arrays": ["features_from_numpy", "keypoints_from_numpy", "matches_from_numpy", "to_numpy"],
     "interop.as_kornia": ["to_kornia"],
@@ -46,7 +47,7 @@ _MODULES = {
     "matchers.refinement": ["refine"],
     "objects.prompts": ["Prompt"],
     "pipelines.colmap": ["colmap_extend", "colmap_fill", "colmap_triangulate"],
-    "pipelines.demo": ["demo"],
+    "pipelines.demo": ["demo", "demo_object"],
     "pipelines.exports": ["export_bop", "export_nerfstudio", "export_splat"],
     "pipelines.hloc": ["export_hloc", "hloc_extract", "hloc_match", "read_hloc"],
     "pipelines.matching": ["extract_folder", "match", "match_folder"],
@@ -56,7 +57,7 @@ _MODULES = {
     "pipelines.scanning": ["reconstruct_object"],
     "pipelines.tasks": ["track_file"],
     "tasks.colours": ["pca_colours"],
-    "tasks.pose": ["ObjectPose", "PoseEstimator"],
+    "tasks.pose": ["PoseEstimator"],
     "tasks.tracker": ["PointTracker"],
     "tasks.tracking": ["Tracks", "track"],
     "tasks.transfer": ["Transfer", "transfer_keypoints"],
@@ -106,6 +107,7 @@ if TYPE_CHECKING:
     from oma_features.evaluation.tuning import tune as tune
     from oma_features.formats.hdf5 import read_features as read_features
     from oma_features.formats.hdf5 import read_matches as read_matches
+    from oma_features.geometry.absolute import ObjectPose as ObjectPose
     from oma_features.geometry.two_view import Geometry as Geometry
     from oma_features.geometry.two_view import verify as verify
     from oma_features.interop.arrays import features_from_numpy as features_from_numpy
@@ -128,6 +130,7 @@ if TYPE_CHECKING:
     from oma_features.pipelines.colmap import colmap_fill as colmap_fill
     from oma_features.pipelines.colmap import colmap_triangulate as colmap_triangulate
     from oma_features.pipelines.demo import demo as demo
+    from oma_features.pipelines.demo import demo_object as demo_object
     from oma_features.pipelines.exports import export_bop as export_bop
     from oma_features.pipelines.exports import export_nerfstudio as export_nerfstudio
     from oma_features.pipelines.exports import export_splat as export_splat
@@ -146,7 +149,6 @@ if TYPE_CHECKING:
     from oma_features.pipelines.scanning import reconstruct_object as reconstruct_object
     from oma_features.pipelines.tasks import track_file as track_file
     from oma_features.tasks.colours import pca_colours as pca_colours
-    from oma_features.tasks.pose import ObjectPose as ObjectPose
     from oma_features.tasks.pose import PoseEstimator as PoseEstimator
     from oma_features.tasks.tracker import PointTracker as PointTracker
     from oma_features.tasks.tracking import Tracks as Tracks

@@ -86,7 +86,7 @@ def test_the_background_has_no_say(dense):
     assert len(plain) > 100
     for xy, mask in zip((cluttered.keypoints0, cluttered.keypoints1), masks, strict=True):
         assert mask[tuple(xy.round().long().flip(1).T)].all()
-    nearest = torch.cdist(*(torch.cat([m.keypoints0, m.keypoints1], 1) for m in (plain, cluttered))).amin(1)
+    nearest = torch.cdist(*(torch.cat([m.keypoints0, m.keypoints1], 1).double() for m in (plain, cluttered))).amin(1)
     assert nearest.quantile(0.8) < 0.1
 
 

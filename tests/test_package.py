@@ -87,7 +87,7 @@ from oma_features.training.recipes import shipped_recipes
 assert oma.__file__.startswith(sys.argv[1])
 print(oma.LANet().checkpoint.name, sorted(shipped_recipes()))
 """
-    recipes = sorted(path.stem for path in ROOT.glob("detectors/*/*.toml"))
+    recipes = sorted(path.stem for path in ROOT.glob("*s/*/*.toml") if path.parts[-3] != "examples")
     assert run_python(code, site).stdout == f"lanet.oma {recipes}\n"
 
 

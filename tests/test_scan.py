@@ -1,7 +1,9 @@
 """Scans of a rendered video of a made-up object in a hand, against its exact poses, masks and surface."""
 
 import json
+import runpy
 import shutil
+import sys
 from itertools import islice
 
 import cv2
@@ -16,7 +18,7 @@ from oma_features.core.video import read_frames
 from oma_features.formats.intrinsics import Calibration
 from oma_features.objects.keyframes import KeyframeGraph
 from oma_features.synthetic.videos import painted_object, render_video
-from tests.helpers import auc5, contents, model_poses, motion_error, save_tagged
+from tests.helpers import ROOT, auc5, contents, model_poses, motion_error, save_tagged
 from tests.test_video import write_video
 
 FRAMES = 48
@@ -221,3 +223,36 @@ def test_a_soft_toy_is_no_good_scan(data, tmp_path):
     scan = scanner.finish(tmp_path)
     assert not scan.good
     assert "bends" in scan.summary["problems"][0]
+
+
+def test_the_example_scans_from_the_store_and_locates(film, scan, tmp_path, monkeypatch, capsys):
+    (tmp_path / "scan").mkdir()
+    shutil.copy(scan.folder / "oma-store.sqlite", tmp_path / "scan")
+    files = film.video, film.folder / "mask.png", scan.folder / "images/000020.jpg", film.folder / "intrinsics.txt"
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["", *map(str, files)])
+    pose = runpy.run_path(str(ROOT / "examples/scan_object.py"))["pose"]
+    assert motion_error(pose.cam_from_object, scan.poses["000020.jpg"]) < 1
+    assert f"{FRAMES} of {FRAMES} frames" in capsys.readouterr().out
+
+
+def test_a_scan_exports_for_other_tools(scan, tmp_path, cli):
+    assert cli("export", "bop", scan.folder, "--out", tmp_path / "bop", "--mm-per-unit", "1000")[0] == 0
+    assert len(list((tmp_path / "bop").rglob("mask_visib/*.png"))) == FRAMES
+    assert cli("export", "nerfstudio", scan.folder, "--out", tmp_path / "nerf")[0] == 0
+    assert len(json.loads((tmp_path / "nerf/transforms.json").read_text())["frames"]) == FRAMES
+
+
+def test_evaluate_runs_the_scan_itself(film, scan, tmp_path):
+    shutil.copy(scan.folder / "oma-store.sqlite", tmp_path)
+    scores = oma.evaluate_object(film.folder, scans=tmp_path)
+    assert scores["auc5"] == pytest.approx(oma.evaluate_object(film.folder, model=scan.folder)["auc5"], abs=1)
+
+
+@pytest.mark.usefixtures("dense", "sam")
+def test_the_demo_scans_an_object(tmp_path, monkeypatch, cli):
+    monkeypatch.setattr("oma_features.pipelines.demo.FRAMES", 24)
+    code, printed, _ = cli("demo", "--out", tmp_path, "--preset", "fast", "--json")
+    found = json.loads(printed)["object"]
+    assert (code, found["counts"]["posed"], found["good"]) == (0, 24, True)
+    assert found["median_pose_error_deg"] < 1.5

@@ -68,7 +68,7 @@ def test_its_flow_comes_back_in_the_pixels_of_each_image(image):
     assert model.checkpoint.name == "ufm.refine"
 
     model.flow(image, image, np.hypot(x - 200, y - 150) < 100)
-    assert model.net.seen[2][0, :, 0, 0].tolist() == [-2, -2, -2]  # The background is black.
+    assert model.net.seen[2][0, :, 0, 0].tolist() == pytest.approx([-2] * 3)  # The background is black.
 
 
 @pytest.mark.usefixtures("installed")

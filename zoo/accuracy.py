@@ -116,13 +116,15 @@ class Accuracy:
             "Licence": record.licence,
         }
 
-    def peer(self, name: str, folder: Path, work: Path, every: int = 1, stereo: bool = False) -> tuple[float, float]:
+    def peer(
+        self, name: str, folder: Path, work: Path, every: int = 1, stereo: bool = False, metric: str = "auc5"
+    ) -> tuple[float, float]:
         (flat := work / "weights").mkdir()
         for checkpoint, file in {"aliked": "aliked-n16.pth", "lightglue.aliked": "aliked_lightglue.pth"}.items():
             (flat / file).symlink_to(oma.fetch(checkpoint, to=self.weights)[0].resolve())
         settings = Namespace(peer=name, folder=folder, weights=flat, threads=self.threads, every=every, stereo=stereo)
         result = peers.run(settings, work)
-        return result["auc5"], result["wall_s"]
+        return result[metric], result["wall_s"]
 
 
 def turned(folder: Path, work: Path) -> Path:

@@ -25,6 +25,7 @@ DATA = Path(os.environ.get("OMA_DATA", HERE.parents[1] / "shared" / "data"))
 sys.path.append(str(DATA.parent / "tools"))  # The independent scorer, the peers and the plain LANet.
 
 from accuracy import Accuracy  # noqa: E402
+from objects import Objects  # noqa: E402
 from speed import Speed  # noqa: E402
 
 
@@ -34,6 +35,8 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--only", metavar="PATTERN", help="Print the rows whose label fits, and write nothing.")
     parser.add_argument("--weights", type=Path, default=HERE.parent / ".venv" / "peer-weights")
+    parser.add_argument("--scans", type=Path, help="A new folder in which to keep the object scans.")
+    parser.add_argument("--before", type=Path, help="A run of the recipe dense.photos, to compare dense.oma with.")
     arguments = parser.parse_args()
     torch.set_num_threads(arguments.threads)
     cv2.setNumThreads(arguments.threads)
@@ -41,7 +44,9 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as folder:  # Compiles the loops of mapping.
         oma.demo(folder, progress=False, max_size=320)
-    tables = Accuracy(DATA, arguments.weights, arguments.threads).tables() | Speed(DATA).tables()
+    accuracy, scratch = Accuracy(DATA, arguments.weights, arguments.threads), tempfile.TemporaryDirectory()
+    objects = Objects(accuracy, arguments.scans or Path(scratch.name), arguments.before)
+    tables = accuracy.tables() | Speed(DATA).tables() | objects.tables()
     if unknown := set(arguments.tables) - tables.keys():
         parser.error(f"There is no table {min(unknown)!r}: give any of {', '.join(tables)}")
     for name in arguments.tables or tables:

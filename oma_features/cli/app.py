@@ -27,8 +27,8 @@ from oma_features.cli.options import (
     report,
     with_shared_options,
 )
-from oma_features.cli.printing import models_table, scene_text
-from oma_features.cli.scans import locate, scan
+from oma_features.cli.printing import models_table, scan_text, scene_text
+from oma_features.cli.scans import locate, scan_object
 from oma_features.cli.tasks import track
 from oma_features.cli.tune import tune
 
@@ -58,12 +58,19 @@ def demo(
     as_json: Json = False,
     **options: Any,
 ) -> None:
-    """Render a small scene and reconstruct it."""
+    """Render a small scene and reconstruct it. Then film an object in a hand, and scan it."""
+    verdict = "The poses are {:.3f}° from the truth (median over pairs)."
     scene, error_deg = oma.demo(out, **options)
-    text = (
-        f"{scene_text(scene.folder, scene.summary)}\nThe poses are {error_deg:.3f}° from the truth (median over pairs)."
-    )
-    report(scene.summary | {"median_pose_error_deg": error_deg}, text, as_json)
+    result = scene.summary | {"median_pose_error_deg": error_deg, "object": None}
+    lines = [scene_text(scene.folder, scene.summary), verdict.format(error_deg), ""]
+    try:
+        scan, error_deg = oma.demo_object(out / "object", **options | {"matcher": None, "ratio": None})
+    except oma.WeightsError as error:
+        lines.append(f"The object scan was left out, since it needs two downloads. {error}")
+    else:
+        result["object"] = scan.summary | {"median_pose_error_deg": error_deg}
+        lines += [scan_text(scan.folder, scan.summary), verdict.format(error_deg)]
+    report(result, "\n".join(lines), as_json)
 
 
 @app.command()
@@ -138,7 +145,7 @@ def match(
     report(summary, f"{summary['matches']} matches; {fit}", as_json)
 
 
-app.command("object")(scan)
+app.command("object")(scan_object)
 app.command()(locate)
 app.command()(track)
 

@@ -7,6 +7,7 @@ import typer
 from typer import Argument, Option
 
 import oma_features as oma
+from oma_features.cli.onnx import onnx
 from oma_features.cli.options import Intrinsics, Json, Masks, Pairs, report, with_shared_options
 from oma_features.cli.printing import matches_text
 
@@ -60,3 +61,6 @@ def bop(
 
 def show(summary: dict[str, Any], as_json: bool) -> None:
     report(summary, f"{summary['images']} images{' with masks' * summary['masks']} are in {summary['out']}", as_json)
+
+
+export.command()(onnx)

@@ -14,7 +14,7 @@ LATER = "Put FRAME: before it for a later frame."
 
 
 @with_scan_options
-def scan(
+def scan_object(
     video: Annotated[Path, Argument(help="A video, a folder of frames, or a BOP onboarding or NAVI folder.")],
     out: Annotated[Path, Option(metavar="DIR", help="Where the scan goes. A rerun reuses the work in it.")],
     mask: Annotated[list[str] | None, Option(metavar="FILE", help=f"The object in the first frame. {LATER}")] = None,

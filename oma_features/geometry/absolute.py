@@ -1,7 +1,20 @@
 """A camera's pose from points that are known in the image and in space, and going between the two."""
 
+from dataclasses import dataclass
+
 import numpy as np
 import poselib
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ObjectPose:
+    cam_from_object: np.ndarray  # (4, 4), in the units of the stored points.
+    keypoints: np.ndarray  # (M, 2): the inliers in the picture,
+    points: np.ndarray  # (M, 3): and on the object.
+    aligned: bool  # Whether they come from aligned patches, which are far more exact than descriptors.
+
+    def __repr__(self) -> str:
+        return f"ObjectPose({len(self.points)} {'aligned' if self.aligned else 'matched'} inliers)"
 
 
 def absolute_pose(

@@ -12,12 +12,11 @@ from oma_features.colmap.cameras import View
 from oma_features.core.images import Picture, shrunk
 from oma_features.core.orientation import to_stored
 from oma_features.core.types import Features
-from oma_features.geometry.absolute import absolute_pose, transform
+from oma_features.geometry.absolute import ObjectPose, absolute_pose, transform
 from oma_features.geometry.local_affine import filter_matches
 from oma_features.matchers.nearest import NearestMatcher
 from oma_features.matchers.turns import TAGS, TURNS, turned
 from oma_features.objects.references import Reference
-from oma_features.tasks.pose import ObjectPose
 from oma_features.zoo.dense import DenseMatcher
 from oma_features.zoo.extractors import Extractor
 from oma_features.zoo.sampling import follow

@@ -22,11 +22,11 @@ from oma_features.core.photos import Lens, Photo, list_images, read_photo
 from oma_features.core.video import VideoLike, read_frames
 from oma_features.formats.checks import read_json
 from oma_features.formats.ply import read_cloud
+from oma_features.geometry.absolute import ObjectPose
 from oma_features.objects.locating import Locator
 from oma_features.objects.references import REFERENCES, read_references
 from oma_features.pipelines.outputs import FORMAT_VERSION, summary_in
 from oma_features.pipelines.settings import Options, Settings
-from oma_features.tasks.pose import ObjectPose
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,7 +13,7 @@ from oma_features.core.errors import InputError
 from oma_features.core.files import PathLike
 from oma_features.core.images import MAX_SIZE, ImageLike, MaskLike, Picture, load_picture
 from oma_features.core.types import Keypoints, Matches
-from oma_features.geometry.absolute import absolute_pose, lift, project
+from oma_features.geometry.absolute import ObjectPose, absolute_pose, lift, project
 from oma_features.geometry.two_view import camera_matrix
 from oma_features.matchers.nearest import mutual_neighbours
 from oma_features.matchers.refinement import refine
@@ -31,17 +31,6 @@ MAX_STORED = 120_000
 ALIGNED_VIEWS = 3
 ALIGNMENT_ROUNDS = 2
 MIN_ALIGNED = 20
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class ObjectPose:
-    cam_from_object: np.ndarray  # (4, 4), in the units of the stored points.
-    keypoints: np.ndarray  # (M, 2): the inliers in the picture,
-    points: np.ndarray  # (M, 3): and on the object.
-    aligned: bool  # Whether they come from aligned patches, which are far more exact than descriptors.
-
-    def __repr__(self) -> str:
-        return f"ObjectPose({len(self.points)} {'aligned' if self.aligned else 'matched'} inliers)"
 
 
 @dataclass(frozen=True, eq=False)
