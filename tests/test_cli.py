@@ -7,15 +7,20 @@ import torch
 from PIL import Image
 
 import oma_features as oma
+from oma_features.pipelines.settings import load_once
 from oma_features.evaluation.scores import areas_under_curve
 from tests.helpers import SIZE, contents, write_truth
 
 
-def test_the_demo(cli, tmp_path):
+def test_the_demo_does_the_photo_job_offline_and_says_what_it_left_out(cli, tmp_path, offline):
+    offline()
+    load_once.cache_clear()
     code, output, _ = cli("demo", "--out", tmp_path, "--json")
     summary = json.loads(output)
     assert (code, summary["counts"]["posed"], summary["intrinsics"]) == (0, 18, ["estimated"])
     assert summary["median_pose_error_deg"] < 0.1
+    assert summary["object"] is None
+    assert "The object scan was left out" in cli("demo", "--out", tmp_path)[1]
 
 
 def test_reconstruct_says_where_the_result_is(cli, rendered, tmp_path):

@@ -15,7 +15,15 @@ from oma_features.objects.poses import Solution
 from oma_features.zoo.sampling import expected_error
 
 MIN_POINTS = 100
-P = dict(cert=0.1, sig=4.0, tol=3.0, near=8, smooth=24, carve=0.1, sup=1, edge=2, cell=2.0)
+MIN_CERTAINTY = 0.03  # Low, since other keyframes check each depth.
+CHECKERS = 8  # The keyframes that do.
+NEIGHBOURS = 24  # The points that give a plane.
+MAX_EXTRA_MISSES = 0.1  # Of the masks, as a share.
+# In the widths of a cutout's pixel on the object.
+MAX_ERROR_PX = 20.0
+TOLERANCE_PX = 3.0
+CELL_PX = 2.0
+MASK_MARGIN_PX = 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,15 +57,13 @@ def dense_cloud(graph: KeyframeGraph, solution: Solution) -> Cloud | None:
     anchors = np.concatenate(list(solution.points.values()))
     anchors = anchors[np.isfinite(anchors[:, 0])]
     usual = np.percentile(outside_masks(anchors[:: len(anchors) // 2000 + 1], keyframes, solution), 97)
-    cells = np.unique(np.floor(points / (P["cell"] * pixel)).astype(np.int64) @ [1, 2**20, 2**40], return_inverse=True)[
-        1
-    ]
+    cells = np.unique(np.floor(points / (CELL_PX * pixel)).astype(np.int64) @ [1, 2**20, 2**40], return_inverse=True)[1]
     total = np.bincount(cells, weights)
     columns = np.column_stack([points, colours, eyes - points]) * weights[:, None]
     points, colours, sight = np.split(np.stack([np.bincount(cells, each) / total for each in columns.T], 1), 3, 1)
     points, normals = smoothed(points, total, sight)
-    kept = outside_masks(points, keyframes, solution) <= usual + P["carve"]
-    cloud = Cloud(points[kept], colours[kept].round().astype(np.uint8), normals[kept], P["cell"] * pixel)
+    kept = outside_masks(points, keyframes, solution) <= usual + MAX_EXTRA_MISSES
+    cloud = Cloud(points[kept], colours[kept].round().astype(np.uint8), normals[kept], CELL_PX * pixel)
     return cloud if kept.sum() >= MIN_POINTS else None
 
 
@@ -79,7 +85,7 @@ def depths_of(frame: int, graph: KeyframeGraph, solution: Solution, pixel: float
     for camera, partner in enumerate(partners, 1):
         other, view = graph.keyframes[partner], solution.views[partner]
         record = graph.matched(host, other)
-        rows = np.flatnonzero((record["certainty"] > P["cert"]) & other.picture.allows(record["flow"]))
+        rows = np.flatnonzero((record["certainty"] > MIN_CERTAINTY) & other.picture.allows(record["flow"]))
         errors = expected_error(record["certainty"][rows]) * other.crop.zoom[0]
         seen = view.rays(other.crop.to_image(record["flow"][rows]))
         columns.append((rows, np.full(len(rows), camera), seen, view.K[0, 0] / errors))
@@ -90,7 +96,7 @@ def depths_of(frame: int, graph: KeyframeGraph, solution: Solution, pixel: float
     )
     bundle, information = Bundle(poses, np.zeros(len(grid), int), rays, np.ones(len(grid)), *sightings).triangulated()
     weights = information * (bundle.inverse_depths * pixel) ** 2
-    kept = weights > 1 / (P["sig"] * 2) ** 2
+    kept = weights > 1 / MAX_ERROR_PX**2
     return Depths(grid[kept], bundle.positions()[kept], weights[kept], -poses[0, :, 3] @ poses[0, :, :3])
 
 
@@ -99,7 +105,7 @@ def fused(
 ) -> tuple[np.ndarray, ...]:
     """A keyframe's points that its neighbours see too, moved to where they agree: with weights, colours and eyes."""
     own, axes = depths[frame], {each: solution.poses[each][2, :3] for each in depths}
-    neighbours = sorted(depths.keys() - {frame}, key=lambda other: -axes[other] @ axes[frame])[: P["near"]]
+    neighbours = sorted(depths.keys() - {frame}, key=lambda other: -axes[other] @ axes[frame])[:CHECKERS]
     sums, total = own.points * own.weights[:, None], own.weights.copy()
     support, against = np.zeros((2, len(total)))
     for other in (each for each in neighbours if len(depths[each].grid) and len(total)):
@@ -107,13 +113,13 @@ def fused(
         xy, z = seen_from(own.points, cutout, solution)
         rows = nearest_rows(theirs.grid, xy, cutout)
         gaps = (transform(theirs.points, solution.poses[other])[rows, 2] - z) / pixel
-        tolerance = P["tol"] + 0.5 * np.sqrt(1 / own.weights + 1 / theirs.weights[rows])
+        tolerance = TOLERANCE_PX + 0.5 * np.sqrt(1 / own.weights + 1 / theirs.weights[rows])
         agrees = (rows >= 0) & (np.abs(gaps) < tolerance)
         weights = agrees * theirs.weights[rows]
         sums += weights[:, None] * (own.points + (own.points - theirs.eye) * (gaps * pixel / z)[:, None])
         total, support = total + weights, support + agrees
         against += (rows >= 0) & (gaps > 2 * tolerance)  # It would hide what the other keyframe sees.
-    kept = (support >= P["sup"]) & (support > against)
+    kept = support > against
     eyes = np.tile(own.eye, (kept.sum(), 1))
     return sums[kept] / total[kept, None], total[kept], keyframes[frame].colours_at(own.grid[kept]), eyes
 
@@ -136,7 +142,7 @@ def outside_masks(points: np.ndarray, keyframes: Mapping[int, Cutout], solution:
     missed = np.zeros(len(points))
     for frame, cutout in keyframes.items():
         xy = seen_from(points, cutout, solution)[0]
-        wider = cv2.dilate(cutout.crop.mask.view(np.uint8), np.ones((3, 3), np.uint8), iterations=P["edge"]) > 0
+        wider = cv2.dilate(cutout.crop.mask.view(np.uint8), np.ones((3, 3), np.uint8), iterations=MASK_MARGIN_PX) > 0
         framed = (cutout.crop.to_image(xy) >= 0) & (cutout.crop.to_image(xy) < solution.views[frame].photo.size)
         missed += framed.all(1) & ~replace(cutout.picture, mask=wider).allows(xy)
     return missed / len(keyframes)
@@ -144,7 +150,7 @@ def outside_masks(points: np.ndarray, keyframes: Mapping[int, Cutout], solution:
 
 def smoothed(points: np.ndarray, weights: np.ndarray, sight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Move each point onto the plane of its neighbours, and give that plane's normal. `sight` points to its cameras."""
-    near = cKDTree(points).query(points, min(P["smooth"], len(points)))[1].reshape(len(points), -1)
+    near = cKDTree(points).query(points, min(NEIGHBOURS, len(points)))[1].reshape(len(points), -1)
     shares = weights[near] * (np.einsum("nka,na->nk", sight[near], sight) > 0)  # Not the far side of a thin wall.
     shares /= shares.sum(1, keepdims=True)
     offsets = points[near] - points[:, None]

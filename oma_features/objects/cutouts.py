@@ -12,7 +12,7 @@ from oma_features.zoo.crops import Crop, Foreground, crop_to_mask
 from oma_features.zoo.sampling import Followed, anchors_of, sharpened
 
 SIDES = (64, 448)  # Of the root of a cutout's area.
-ANCHORED_SIDE = 256  # Anchors are spaced as if it had this size.
+ANCHORED_SIDE = 210  # Anchors are spaced as if the mask had the area of a square of this side.
 GRID_STEPS = 110  # The dense cloud has this many rays along the root of its area.
 REACH_PX = 3.0
 
@@ -38,7 +38,8 @@ class Cutout:
 
     @cached_property
     def anchors(self) -> np.ndarray:
-        return anchors_of(self.picture, crop_to_mask(self.picture, (ANCHORED_SIDE,) * 2, 1))
+        side = round(ANCHORED_SIDE / max(self.crop.mask.mean(), 0.15) ** 0.5)
+        return anchors_of(self.picture, crop_to_mask(self.picture, (side, side), 1))
 
     @cached_property
     def alignable(self) -> int:

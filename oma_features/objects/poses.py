@@ -23,9 +23,10 @@ from oma_features.sfm.mapping import map_tracks
 from oma_features.sfm.tracks import Tracks
 
 # In the pixels of a cutout.
-ERROR_FLOOR_PX = 0.1  # What no patch foresees: light, and a surface that is not flat.
+FLOOR_PX = 0.08  # What no patch foresees: light, and a surface that is not flat.
 THRESHOLD_PX = 2.5
-MAPPED_ANCHORS = 200  # Of each keyframe. COLMAP only has to get the poses roughly right.
+SHARED_ERROR = 2.5  # The network errs alike at neighbouring anchors, so each tells less than an aligned patch does.
+MAPPED_ANCHORS = 100  # Of each link. COLMAP only has to get the poses roughly right.
 MAX_MISFIT = 4.0
 MAX_STRAIN = 0.08
 REGROWN_SIGHTINGS = 400  # For each keyframe.
@@ -83,7 +84,8 @@ class KeyframeSolver:
                 self.starts[self.index[link.host]] + link.rows,
                 np.full(len(link.rows), self.index[link.frame]),
                 self.views[link.frame].rays(link.xy),
-                self.views[link.frame].K[0, 0] / np.hypot(link.errors, ERROR_FLOOR_PX * self.zoom),
+                self.views[link.frame].K[0, 0]
+                / np.hypot(link.errors * np.where(link.aligned, 1, SHARED_ERROR), FLOOR_PX * self.zoom),
             )
             for link in self.links
         ]
@@ -102,8 +104,8 @@ class KeyframeSolver:
             bundle = bundle.only(closing | (used & (bundle.misfits() < MAX_MISFIT))).adjusted(1e3, 10)[0]
         used |= np.isin(self.link_of, self.link_of[closing])
         for _ in range(2 if self.free else 0):
-            bundle = self.settled(bundle.poses, used, 1.5, free_lens=True)
-        bundle = self.settled(bundle.poses, used, 1.5)
+            bundle = self.settled(bundle.poses, used, 1.0, free_lens=True)
+        bundle = self.settled(bundle.poses, used, 1.0)
         return replace(bundle, weights=bundle.weights * np.where(used, 1, np.nan))
 
     def strains(self, bundle: Bundle) -> np.ndarray:
@@ -236,7 +238,7 @@ def thinned(links: Sequence[Sighting]) -> list[Sighting]:
     for link in links:
         merits[link.host][link.rows] += 1 / (0.5 + link.errors)
     ranks = {host: (-merit).argsort().argsort() for host, merit in merits.items()}
-    return [part_of(link, ranks[link.host][link.rows].argsort()[: MAPPED_ANCHORS // 2]) for link in links]
+    return [part_of(link, ranks[link.host][link.rows].argsort()[:MAPPED_ANCHORS]) for link in links]
 
 
 def star_tracks(

@@ -21,8 +21,8 @@ MAX_CORRECTION_PX = 1.5
 MIN_CORRELATION = 0.85
 MAX_ERROR_PX = 0.3  # A patch that promises less is no better than the network.
 EVEN_ODDS_PX = 2.2  # The typical error at a certainty of one half. It falls with the root of the odds.
-ENOUGH_ALIGNED = 10**6
 MIN_MATCHES = 8
+ENOUGH_MATCHES = 120  # Past these, only matches that promise to be within a working pixel are kept.
 
 
 class Field(NamedTuple):
@@ -73,7 +73,7 @@ def anchors_of(picture: Picture, crop: Crop) -> np.ndarray:
 
 
 def sample_matches(fields: Sequence[Field], anchors: Sequence[np.ndarray], threshold: float) -> Matches:
-    """Each image's anchors, carried to the other. The most precise come first."""
+    """Each image's anchors, carried to the other. A score is 1 / (1 + the expected error), and the best come first."""
     there, back = (
         follow(fields[0], fields[1], anchors[0], threshold),
         follow(fields[1], fields[0], anchors[1], threshold),
@@ -81,14 +81,13 @@ def sample_matches(fields: Sequence[Field], anchors: Sequence[np.ndarray], thres
     columns = [
         (anchors[0][there.rows], back.ends),
         (there.ends, anchors[1][back.rows]),
-        (1 / (1 + there.errors / fields[1].crop.zoom.mean()), 1 / (1 + back.errors / fields[0].crop.zoom.mean())),
+        (there.errors / fields[1].picture.zoom.mean(), back.errors / fields[0].picture.zoom.mean()),
         (there.affines, np.linalg.inv(back.affines)),
     ]
-    xy0, xy1, scores, affines = (torch.from_numpy(np.concatenate(column, dtype=np.float32)) for column in columns)
-    matches = Matches(xy0, xy1, scores, fields[0].picture.size, fields[1].picture.size, affines=affines)
-    if (aligned := np.append(there.aligned, back.aligned)).sum() >= ENOUGH_ALIGNED:
-        matches = matches[aligned]
-    return matches[matches.scores.argsort(descending=True, stable=True)][: 0 if len(matches) < MIN_MATCHES else None]
+    xy0, xy1, errors, affines = (torch.from_numpy(np.concatenate(column, dtype=np.float32)) for column in columns)
+    matches = Matches(xy0, xy1, 1 / (1 + errors), fields[0].picture.size, fields[1].picture.size, affines=affines)
+    count = max(ENOUGH_MATCHES, int((errors < 1).sum())) if len(errors) >= MIN_MATCHES else 0
+    return matches[errors.argsort(stable=True)[:count]]
 
 
 def follow(field: Field, back: Field, starts: np.ndarray, threshold: float) -> Followed:
