@@ -81,12 +81,12 @@ def test_boxes_and_clicks_are_in_image_pixels_whatever_the_working_size(model, c
     assert iou(tracker.add(small[3]), truths[3]) > 0.9
 
 
-def test_a_later_click_takes_a_finger_out_for_good(tracker):
+def test_later_clicks_take_a_finger_out_for_good(tracker):
     picture, truth = scene(150, finger=True)
     tracker.add(picture, Prompt(scene(150)[1]))
     finger = np.s_[115:126, 158:190]
     assert tracker.add(picture)[finger].all()
-    corrected = tracker.add(picture, Prompt(clicks=(130, 120), negative_clicks=(175, 120)))
+    corrected = tracker.add(picture, Prompt(clicks=(130, 120), negative_clicks=[(162, 120), (184, 120)]))
     assert iou(corrected, truth) > 0.93
     assert not corrected[finger].any()
     assert iou(tracker.add(scene(110, finger=True)[0]), scene(110, finger=True)[1]) > 0.93
