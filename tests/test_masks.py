@@ -141,7 +141,9 @@ def test_the_steps_equal_transformers_own_tracking(file, car):
     session.obj_with_new_inputs = [1]
     images = (np.array(squares) / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
     expected = [theirs(session, frame=image).pred_masks[0, 0] for image in torch.tensor(images).float().movedim(3, 1)]
-    prompted, recent = [ours.remember(ours.encode(squares[0]), mask)], []
+    # For a given mask, transformers takes the pointer of another output token than the authors and we do.
+    pointer = session.get_output(0, 0, "object_pointer").flatten()
+    prompted, recent = [ours.remember(ours.encode(squares[0]), mask, pointer)], []
     for square, logits in zip(squares[1:], expected[1:], strict=True):
         maps = ours.encode(square)
         best = ours.segment(ours.recall(maps, prompted, recent))[0]

@@ -175,14 +175,19 @@ class MaskTracker:
         maps = self.model.recall(self.model.encode(pixels), prompted, self.recent)
         hint = torch.tensor(rough.levels_in(window, side // 4), device=self.model.device)[None, None] if rough else None
         segments = self.model.segment(maps, window.to_square(xy, side), labels, hint)
-        # One click could mean a letter, its label or the bottle. Unless SAM is sure, a scan is of the largest.
-        largest = max(segments, key=lambda segment: np.count_nonzero(segment.logits > 0))
-        levels = sharpened(pixels, (segments[0] if segments[0].quality > 0.9 else largest).logits)
+        levels = sharpened(pixels, whole_object(segments).logits)
         if not (levels > 0).any():
             raise InputError("No object was found at the prompt: give a box around the object, or a mask")
         return Outline(window, pixels, levels)
 
 
+def whole_object(segments: list[Segment]) -> Segment:
+    """One click could mean a letter, its label or the bottle. A scan is of the largest, unless that only adds a hand or
+    the like to something that SAM is sure of."""
+    areas = np.array([np.mean(segment.logits > 0) for segment in segments])
+    return segments[0 if segments[0].quality > 0.9 and areas[0] > areas.max() / 3 else int(areas.argmax())]
+
+
 def disagreement(logits: np.ndarray, levels: np.ndarray) -> float:
     """The area in which the logits contradict levels that are clear, as a share of the object's."""
-    return np.count_nonzero((np.abs(levels) > 2) & (logits * levels < 0)) / max(1, np.count_nonzero(levels > 2))
+    return float(np.sum((np.abs(levels) > 2) & (logits * levels < 0)) / (np.sum(levels > 2) + 1))

@@ -4,7 +4,7 @@ All work is done on a square that a window of the frame is resized to, so its co
 """
 
 from functools import partial
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import cv2
 import numpy as np
@@ -111,7 +111,7 @@ def carried(old: Outline, pixels: np.ndarray) -> tuple[Outline, float]:
 
     Optical flow decides where it explains the new frame, and colour elsewhere.
     """
-    solver = cv2.DISOpticalFlow.create(cv2.DISOPTICAL_FLOW_PRESET_FAST)
+    solver: Any = cv2.DISOpticalFlow.create(cv2.DISOPTICAL_FLOW_PRESET_FAST)
     solver.setFinestScale(1)
     solver.setPatchSize(6)  # Small patches drag less of the background along.
     solver.setPatchStride(2)
