@@ -14,7 +14,7 @@ from oma_features.core.files import PathLike
 from oma_features.core.images import Picture
 from oma_features.core.types import Size
 from oma_features.objects.outlines import Outline, Window, carried, corners_of, resized, sharpened
-from oma_features.objects.prompts import OFF, TOP_LEFT, Prompt
+from oma_features.objects.prompts import BOTTOM_RIGHT, OFF, TOP_LEFT, Prompt
 from oma_features.objects.sam2 import SAM2, Memory, Segment
 
 SIDE = 320  # Of the square that SAM sees. It was trained at 1024, but on whole frames.
@@ -156,25 +156,18 @@ class MaskTracker:
         elif (labels == OFF).all():
             raise InputError("The prompt only says what the object is not: add a box, or a click on the object")
         else:
-            rough = self.outlined(picture, Window.whole(picture), xy, labels)
-            window = Window.around(np.vstack([xy, rough.corners]), picture)
-            outline = self.outlined(picture, window, xy, labels, rough)
+            # The whole frame says only roughly what was clicked. Its box, seen from close by, gives the outline.
+            xy = np.vstack([self.outlined(picture, Window.whole(picture), xy, labels).corners, xy])
+            outline = self.outlined(picture, Window.around(xy, picture), xy, np.r_[TOP_LEFT, BOTTOM_RIGHT, labels])
         return outline.mask(picture)
 
     def outlined(
-        self,
-        picture: Picture,
-        window: Window,
-        xy: np.ndarray,
-        labels: np.ndarray,
-        rough: Outline | None = None,
-        recall: bool = False,
+        self, picture: Picture, window: Window, xy: np.ndarray, labels: np.ndarray, recall: bool = False
     ) -> Outline:
         side, prompted = (SIDE, self.prompted) if recall else (PROMPT_SIDE, [])
         pixels = window.square(picture.bytes, side)
         maps = self.model.recall(self.model.encode(pixels), prompted, self.recent)
-        hint = torch.tensor(rough.levels_in(window, side // 4), device=self.model.device)[None, None] if rough else None
-        segments = self.model.segment(maps, window.to_square(xy, side), labels, hint)
+        segments = self.model.segment(maps, window.to_square(xy, side), labels)
         levels = sharpened(pixels, whole_object(segments).logits)
         if not (levels > 0).any():
             raise InputError("No object was found at the prompt: give a box around the object, or a mask")
