@@ -81,12 +81,12 @@ def test_boxes_and_clicks_are_in_image_pixels_whatever_the_working_size(model, c
     assert iou(tracker.add(small[3]), truths[3]) > 0.9
 
 
-def test_a_later_click_takes_a_finger_out_for_good(tracker):
+def test_later_clicks_take_a_finger_out_for_good(tracker):
     picture, truth = scene(150, finger=True)
     tracker.add(picture, Prompt(scene(150)[1]))
     finger = np.s_[115:126, 158:190]
     assert tracker.add(picture)[finger].all()
-    corrected = tracker.add(picture, Prompt(clicks=(130, 120), negative_clicks=(175, 120)))
+    corrected = tracker.add(picture, Prompt(clicks=(130, 120), negative_clicks=[(162, 120), (184, 120)]))
     assert iou(corrected, truth) > 0.93
     assert not corrected[finger].any()
     assert iou(tracker.add(scene(110, finger=True)[0]), scene(110, finger=True)[1]) > 0.93
@@ -141,7 +141,9 @@ def test_the_steps_equal_transformers_own_tracking(file, car):
     session.obj_with_new_inputs = [1]
     images = (np.array(squares) / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
     expected = [theirs(session, frame=image).pred_masks[0, 0] for image in torch.tensor(images).float().movedim(3, 1)]
-    prompted, recent = [ours.remember(ours.encode(squares[0]), mask)], []
+    # For a given mask, transformers takes the pointer of another output token than the authors and we do.
+    pointer = session.get_output(0, 0, "object_pointer").flatten()
+    prompted, recent = [ours.remember(ours.encode(squares[0]), mask, pointer)], []
     for square, logits in zip(squares[1:], expected[1:], strict=True):
         maps = ours.encode(square)
         best = ours.segment(ours.recall(maps, prompted, recent))[0]

@@ -14,7 +14,7 @@ from oma_features.core.files import PathLike
 from oma_features.core.images import Picture
 from oma_features.core.types import Size
 from oma_features.objects.outlines import Outline, Window, carried, corners_of, resized, sharpened
-from oma_features.objects.prompts import OFF, TOP_LEFT, Prompt
+from oma_features.objects.prompts import BOTTOM_RIGHT, OFF, TOP_LEFT, Prompt
 from oma_features.objects.sam2 import SAM2, Memory, Segment
 
 SIDE = 320  # Of the square that SAM sees. It was trained at 1024, but on whole frames.
@@ -156,33 +156,31 @@ class MaskTracker:
         elif (labels == OFF).all():
             raise InputError("The prompt only says what the object is not: add a box, or a click on the object")
         else:
-            rough = self.outlined(picture, Window.whole(picture), xy, labels)
-            window = Window.around(np.vstack([xy, rough.corners]), picture)
-            outline = self.outlined(picture, window, xy, labels, rough)
+            # The whole frame says only roughly what was clicked. Its box, seen from close by, gives the outline.
+            xy = np.vstack([self.outlined(picture, Window.whole(picture), xy, labels).corners, xy])
+            outline = self.outlined(picture, Window.around(xy, picture), xy, np.r_[TOP_LEFT, BOTTOM_RIGHT, labels])
         return outline.mask(picture)
 
     def outlined(
-        self,
-        picture: Picture,
-        window: Window,
-        xy: np.ndarray,
-        labels: np.ndarray,
-        rough: Outline | None = None,
-        recall: bool = False,
+        self, picture: Picture, window: Window, xy: np.ndarray, labels: np.ndarray, recall: bool = False
     ) -> Outline:
         side, prompted = (SIDE, self.prompted) if recall else (PROMPT_SIDE, [])
         pixels = window.square(picture.bytes, side)
         maps = self.model.recall(self.model.encode(pixels), prompted, self.recent)
-        hint = torch.tensor(rough.levels_in(window, side // 4), device=self.model.device)[None, None] if rough else None
-        segments = self.model.segment(maps, window.to_square(xy, side), labels, hint)
-        # One click could mean a letter, its label or the bottle. Unless SAM is sure, a scan is of the largest.
-        largest = max(segments, key=lambda segment: np.count_nonzero(segment.logits > 0))
-        levels = sharpened(pixels, (segments[0] if segments[0].quality > 0.9 else largest).logits)
+        segments = self.model.segment(maps, window.to_square(xy, side), labels)
+        levels = sharpened(pixels, whole_object(segments).logits)
         if not (levels > 0).any():
             raise InputError("No object was found at the prompt: give a box around the object, or a mask")
         return Outline(window, pixels, levels)
 
 
+def whole_object(segments: list[Segment]) -> Segment:
+    """One click could mean a letter, its label or the bottle. A scan is of the largest, unless that only adds a hand or
+    the like to something that SAM is sure of."""
+    areas = np.array([np.mean(segment.logits > 0) for segment in segments])
+    return segments[0 if segments[0].quality > 0.9 and areas[0] > areas.max() / 3 else int(areas.argmax())]
+
+
 def disagreement(logits: np.ndarray, levels: np.ndarray) -> float:
     """The area in which the logits contradict levels that are clear, as a share of the object's."""
-    return np.count_nonzero((np.abs(levels) > 2) & (logits * levels < 0)) / max(1, np.count_nonzero(levels > 2))
+    return float(np.sum((np.abs(levels) > 2) & (logits * levels < 0)) / (np.sum(levels > 2) + 1))
