@@ -62,7 +62,7 @@ def test_a_free_lens_finds_its_focal_length_and_distortion():
     def bent(rays):
         return rays / 1.05 * (1 + 0.03 * (rays**2).sum(1, keepdims=True))
 
-    found, (a, b) = replace(truth, rays=bent(truth.rays), seen=bent(truth.seen)).adjusted(100, 30, free_lens=True)
+    found, (a, b) = replace(truth, rays=bent(truth.rays), seen=bent(truth.seen)).adjusted(100, 30, lens_terms=2)
     assert (a, b) == pytest.approx((0.05, -0.033), abs=0.004)
     assert worst_error(found, truth) < 0.02
 

@@ -24,7 +24,7 @@ DISTINCT = sorted(
     {
         name if record["offline"] else (name.partition(".")[0], str(record["config"])): name
         for name, record in reversed(RECORDS.items())
-        if record["kind"] != "segmenter"  # See test_masks.py.
+        if record["kind"] not in ("segmenter", "dense matcher")  # See test_masks.py, test_dense.py and test_ufm.py.
     }.values()
 )
 EXTRACTORS, DESCRIPTORS, MATCHERS, IMAGE_MATCHERS = (

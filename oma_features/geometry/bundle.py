@@ -11,7 +11,7 @@ import numpy as np
 from scipy.sparse import csr_array, diags_array
 from scipy.spatial.transform import Rotation
 
-LENS_PRIOR = np.array([3.0, 100.0]) ** 2  # Against a change of focal length, and of distortion, that nothing demands.
+LENS_STIFFNESS = 10.0  # Against a change of the lens that nothing demands.
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,12 +70,15 @@ class Bundle:
     def cost(self, scale: float) -> float:
         return float(np.log1p((self.misfits().clip(max=1e3) / scale) ** 2).sum())
 
-    def adjusted(self, scale: float, steps: int, *, free_lens: bool = False) -> tuple[Self, np.ndarray]:
-        """Levenberg-Marquardt under a Cauchy loss. A free lens multiplies all rays r by 1 + a + b |r|²: (a, b)."""
+    def adjusted(self, scale: float, steps: int, *, lens_terms: int = 0) -> tuple[Self, np.ndarray]:
+        """Levenberg-Marquardt under a Cauchy loss.
+
+        The lens multiplies all rays r by 1 + a + b |r|². The first `lens_terms` of (a, b) are fitted too, and returned.
+        """
         best, lens, damping = self.only(np.isfinite(self.misfits())), np.zeros(2), 1e-7
         cost = best.cost(scale)
         for _ in range(steps):
-            trial, change = best.stepped(scale, damping, free_lens)
+            trial, change = best.stepped(scale, damping, lens_terms)
             gain = cost - trial.cost(scale)
             if gain > 0:
                 best, lens, cost = trial, (lens + 1) * (change + 1) - 1, cost - gain
@@ -85,7 +88,7 @@ class Bundle:
         solved = replace(self, poses=best.poses, inverse_depths=best.inverse_depths)
         return solved, lens
 
-    def stepped(self, scale: float, damping: float, free_lens: bool) -> tuple[Self, np.ndarray]:
+    def stepped(self, scale: float, damping: float, lens_terms: int) -> tuple[Self, np.ndarray]:
         """A camera's step turns and shifts the world under it, so a host's derivatives are minus the viewer's."""
         origins, _ = self.origins_and_directions()
         xyz, count = self.positions(), len(self.points)
@@ -98,12 +101,12 @@ class Bundle:
         by_depth = -np.vecdot(by_shift, (xyz - origins)[self.points, None])  # By the logarithm of its inverse.
         blocks, cameras = [by_pose, -by_pose], (self.cameras, self.hosts[self.points])
         columns = [6 * each[:, None] + np.arange(6) for each in cameras]
-        if free_lens:
+        if lens_terms:
             sideways = np.einsum("pij,pi->pj", self.poses[self.hosts, :2, :3], self.rays / self.inverse_depths[:, None])
             hosted, own = np.vecdot(by_shift, sideways[self.points, None]), self.seen * weights[:, None]
             bent = hosted * radii(self.rays)[self.points] - own * radii(self.seen)
-            blocks.append(np.stack([hosted - own - residuals, bent], 2))
-            columns.append(np.tile(6 * len(self.poses) + np.arange(2), (count, 1)))
+            blocks.append(np.stack([hosted - own - residuals, bent][:lens_terms], 2))
+            columns.append(np.tile(6 * len(self.poses) + np.arange(lens_terms), (count, 1)))
         values, size = np.concatenate(blocks, 2), 6 * len(self.poses) + 2
         places, starts = np.hstack(columns).repeat(2, 0).ravel(), np.arange(2 * count + 1)
         left = csr_array((values.ravel(), places, starts * values.shape[2]), (2 * count, size))
@@ -111,20 +114,19 @@ class Bundle:
 
         spread, coupling = 1 / (self.summed(np.vecdot(by_depth, by_depth)) * (1 + damping) + 10), right.T @ left
         normal, pull = (left.T @ left).toarray(), right.T @ residuals.ravel()
-        normal += np.diag(damping * normal.diagonal() + np.append(np.full(size - 2, 1e-3), LENS_PRIOR))
+        normal += np.diag(damping * normal.diagonal() + np.append(np.full(size - 2, 1e-3), [LENS_STIFFNESS] * 2))
         reduced = normal - (coupling.T @ diags_array(spread) @ coupling).toarray()
         step = np.linalg.solve(reduced, coupling.T @ (spread * pull) - left.T @ residuals.ravel())
         moves, (a, b) = step[:-2].reshape(-1, 6), step[-2:].clip(-0.3, 0.3)
         poses = self.poses[..., :3] @ np.dstack([Rotation.from_rotvec(moves[:, :3]).as_matrix(), moves[:, 3:]])
         poses[..., 3] += self.poses[..., 3]
-        return replace(
-            self,
-            poses=poses,
-            inverse_depths=self.inverse_depths * np.exp(-(spread * (pull + coupling @ step)).clip(-0.3, 0.3)),
-            rays=self.rays * (1 + a + b * radii(self.rays)),
-            seen=self.seen * (1 + a + b * radii(self.seen)),
-            weights=self.weights / (1 + a),
-        ), np.array([a, b])
+        inverse_depths = self.inverse_depths * np.exp(-(spread * (pull + coupling @ step)).clip(-0.3, 0.3))
+        return replace(self, poses=poses, inverse_depths=inverse_depths).through(a, b), np.array([a, b])
+
+    def through(self, a: float, b: float) -> Self:
+        """As another lens would have it: see `adjusted`."""
+        rays, seen = (each * (1 + a + b * radii(each)) for each in (self.rays, self.seen))
+        return replace(self, rays=rays, seen=seen, weights=self.weights / (1 + a))
 
 
 def with_depth(rays: np.ndarray) -> np.ndarray:

@@ -15,6 +15,7 @@ SIDES = (64, 448)  # Of the root of a cutout's area.
 ANCHORED_SIDE = 210  # Anchors are spaced as if the mask had the area of a square of this side.
 GRID_STEPS = 110  # The dense cloud has this many rays along the root of its area.
 REACH_PX = 3.0
+FLOW_ERROR_PX = 0.5
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,8 +45,7 @@ class Cutout:
     @cached_property
     def alignable(self) -> int:
         """How many anchors have a patch that could be found again."""
-        count = len(self.anchors)
-        return int(self.found_in(self, self.anchors, np.tile(np.eye(2), (count, 1, 1))).aligned.sum())
+        return len(self.found_in(self, self.anchors, np.eye(2)).rows)
 
     @property
     def step(self) -> int:
@@ -65,12 +65,17 @@ class Cutout:
         x, y = xy.round().astype(int).T
         return self.picture.bytes[y, x]
 
-    def found_in(self, other: "Cutout", ends: np.ndarray, affines: np.ndarray) -> Followed:
-        rows, nothing = np.arange(len(ends)), np.zeros(len(ends), bool)
-        guess = Followed(
-            rows, ends.astype(np.float32), affines.astype(np.float32), np.full(len(ends), REACH_PX), nothing
+    def as_seen(self, ends: np.ndarray, affine: np.ndarray, error: float) -> Followed:
+        """All anchors, at these places."""
+        count, affines = len(ends), np.tile(affine.astype(np.float32), (len(ends), 1, 1))
+        return Followed(
+            np.arange(count), ends.astype(np.float32), affines, np.full(count, error), np.zeros(count, bool)
         )
-        return sharpened(guess, self.anchors, self.picture, other.picture, REACH_PX)
+
+    def found_in(self, other: "Cutout", ends: np.ndarray, affine: np.ndarray) -> Followed:
+        """The anchors whose patches align near these places."""
+        found = sharpened(self.as_seen(ends, affine, REACH_PX), self.anchors, self.picture, other.picture, REACH_PX)
+        return found.only(found.aligned)
 
 
 def track(source: Cutout, previous: Cutout, seen: Followed, current: Cutout) -> Followed:
@@ -78,18 +83,32 @@ def track(source: Cutout, previous: Cutout, seen: Followed, current: Cutout) -> 
 
     Flow and patches both start from the source itself, so errors do not add up from frame to frame.
     """
-    starts = np.column_stack([source.anchors, np.ones(len(source.anchors))])
-    expected = current.crop.from_image(previous.crop.to_image(seen.ends) + current.middle - previous.middle)
-    affine = np.linalg.lstsq(starts[seen.rows], expected)[0].T
-    drawn = cv2.warpAffine(
-        current.picture.grey, affine, source.picture.size, flags=cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
-    )
-    levels = (cv2.convertScaleAbs(grey, alpha=255) for grey in (source.picture.grey, drawn))
-    flow = cv2.DISOpticalFlow.create(cv2.DISOPTICAL_FLOW_PRESET_FAST).calc(*levels, None)
-    x, y = source.anchors.round().astype(int).T
-    starts[:, :2] += flow[y, x]
-    found = source.found_in(current, starts @ affine.T, np.tile(affine[:, :2], (len(starts), 1, 1)))
-    return Followed(*(column[found.aligned] for column in found))
+    starts = np.column_stack([source.anchors[seen.rows], np.ones(len(seen.rows))])
+    affine = np.linalg.lstsq(starts, expected_in(current, previous, seen.ends))[0].T
+    return source.found_in(current, flowed(source, source.anchors, affine, current), affine[:, :2])
+
+
+def carry(matched: Cutout, seen: Followed, current: Cutout) -> Followed:
+    """Points of a frame shortly before, moved by optical flow alone: for surfaces on which no patch aligns."""
+    origin, *axes = expected_in(current, matched, np.array([[0, 0], [1, 0], [0, 1]]))
+    ends = flowed(matched, seen.ends, np.column_stack([*(axes - origin), origin]), current)
+    found = seen._replace(ends=ends.astype(np.float32), errors=np.hypot(seen.errors, FLOW_ERROR_PX))
+    return found.only(current.picture.allows(ends))
+
+
+def expected_in(current: Cutout, previous: Cutout, xy: np.ndarray) -> np.ndarray:
+    """Where points would be if they moved as the mask did."""
+    return current.crop.from_image(previous.crop.to_image(xy) + current.middle - previous.middle)
+
+
+def flowed(source: Cutout, xy: np.ndarray, affine: np.ndarray, current: Cutout) -> np.ndarray:
+    """The source's points in the current cutout: by an affine map, and the optical flow that it leaves."""
+    flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
+    drawn = cv2.warpAffine(current.picture.grey, affine, source.picture.size, flags=flags)
+    levels = [cv2.convertScaleAbs(grey, alpha=255) for grey in (source.picture.grey, drawn)]
+    flow = cv2.DISOpticalFlow.create(cv2.DISOPTICAL_FLOW_PRESET_FAST).calc(levels[0], levels[1], None)  # type: ignore[call-overload]
+    x, y = xy.round().astype(int).T
+    return (xy + flow[y, x]) @ affine[:, :2].T + affine[:, 2]
 
 
 def change_of_view(starts: np.ndarray, ends: np.ndarray) -> float:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from oma_features.core.errors import InputError
-from oma_features.objects.cutouts import Cutout, change_of_view, track
+from oma_features.objects.cutouts import Cutout, carry, change_of_view, track
 from oma_features.sfm.store import Arrays, Store, key_of
 from oma_features.zoo.dense import DenseMatcher
 from oma_features.zoo.sampling import Followed, follow
@@ -17,6 +17,7 @@ REVISION = 1  # As in `sfm/collection.py`.
 MIN_MATCHABILITY = 0.5
 MIN_ALIGNED_SHARE, MIN_ALIGNED = 0.4, 30
 MIN_MATCHES = 15
+MAX_CARRIED = 3  # Frames in a row.
 MAX_KEYFRAMES = 600
 
 
@@ -55,6 +56,7 @@ class KeyframeGraph:
         self.linked: set[frozenset[int]] = set()
         self.source: Cutout | None = None
         self.last: tuple[Cutout, Followed] | None = None  # The latest frame, and the source's anchors in it.
+        self.measured = self.last  # Likewise, the latest that was matched to the source itself.
         self.computed = 0  # The pairs that the store did not have.
 
     def add(self, cutout: Cutout) -> float:
@@ -66,6 +68,8 @@ class KeyframeGraph:
             found = track(source, *self.last, cutout)
             if self.confirmed(source, found) and self.near(source, cutout, found):
                 return self.attach(source, cutout, found, len(found.rows) / source.alignable)
+        if (carried := self.carried(cutout)) is not None and self.near(source, cutout, carried):
+            return self.attach(source, cutout, carried, len(carried.rows) / len(source.anchors), measured=False)
         found = self.follow(source, cutout)
         matchability = len(found.rows) / max(1, len(source.anchors))
         if (matchability >= MIN_MATCHABILITY or self.every) and self.near(source, cutout, found):
@@ -81,6 +85,17 @@ class KeyframeGraph:
         self.promote(cutout)
         return matchability
 
+    def carried(self, cutout: Cutout) -> Followed | None:
+        """The last measured frame's points, if the view has hardly changed since."""
+        assert self.measured is not None
+        (earlier, seen), found = self.measured, None
+        if cutout.frame - earlier.frame <= MAX_CARRIED and len(seen.rows) >= MIN_ALIGNED:
+            found = carry(earlier, seen, cutout)
+        if found is None or len(found.rows) < 0.9 * len(seen.rows):
+            return None
+        starts = earlier.crop.to_image(seen.ends[np.isin(seen.rows, found.rows)])
+        return found if change_of_view(starts, cutout.crop.to_image(found.ends)) < self.max_change / 3 else None
+
     def confirmed(self, keyframe: Cutout, found: Followed) -> bool:
         return bool(found.aligned.sum() >= max(MIN_ALIGNED, MIN_ALIGNED_SHARE * keyframe.alignable))
 
@@ -92,8 +107,11 @@ class KeyframeGraph:
         starts, ends = keyframe.crop.to_image(keyframe.anchors[found.rows]), cutout.crop.to_image(found.ends)
         return change_of_view(starts, ends) < self.max_change
 
-    def attach(self, source: Cutout, cutout: Cutout, found: Followed, matchability: float) -> float:
+    def attach(
+        self, source: Cutout, cutout: Cutout, found: Followed, matchability: float, *, measured: bool = True
+    ) -> float:
         self.source, self.last = source, (cutout, found)
+        self.measured = self.last if measured else self.measured
         self.sightings.append(Sighting.of(source, cutout, found))
         return min(1.0, matchability)
 
@@ -111,8 +129,8 @@ class KeyframeGraph:
             for frame in [*recent[:2], *alike[: 1 if set(alike[:1]) <= set(recent) else 2]]:
                 self.link(self.keyframes[frame], cutout, loop=frame not in recent)
         self.keyframes[cutout.frame], self.gists[cutout.frame] = cutout, self.gist(cutout)
-        rows = np.arange(len(cutout.anchors))
-        self.source, self.last = cutout, (cutout, Followed(rows, cutout.anchors, rows, rows, rows))
+        self.source, self.last = cutout, (cutout, cutout.as_seen(cutout.anchors, np.eye(2), 0))
+        self.measured = self.last
 
     def close(self) -> None:
         """The last frame may show a side that no keyframe does."""

@@ -85,7 +85,7 @@ class Locator:
         return absolute_pose(view.undistorted(xy), xyz, view.K, float(threshold), self.seed, rounds=200)
 
     def sharpened(self, picture: Picture, view: View, pose: np.ndarray, count: int) -> ObjectPose | None:
-        """Match the keyframes that saw the object from about there, each with the picture drawn at its size and roll."""
+        """Match the keyframes that saw it from about there, each with the picture drawn at its size and roll."""
         eye, local = -pose[:, 3] @ pose[:, :3], transform(self.cloud, pose)
         if local[:, 2].min() <= 0:
             return None
@@ -110,7 +110,7 @@ class Locator:
 def drawn_like(
     model: Picture, picture: Picture, placing: np.ndarray, outline: np.ndarray
 ) -> tuple[Picture, np.ndarray]:
-    """The picture in the frame of a keyframe, masked by the cloud's `outline`; and the map from there to the picture."""
+    """The picture as a keyframe is framed, masked by the cloud's `outline`; and the map back to the picture."""
     margin = max(model.size) // 6
     placing = np.column_stack([placing[:, :2], placing @ [-margin, -margin, 1]])
     size, zoom = (model.size[0] + 2 * margin, model.size[1] + 2 * margin), np.hypot(*placing[:, 0])

@@ -28,6 +28,7 @@ THRESHOLD_PX = 2.5
 SHARED_ERROR = 2.5  # The network errs alike at neighbouring anchors, so each tells less than an aligned patch does.
 MAPPED_ANCHORS = 100  # Of each link. COLMAP only has to get the poses roughly right.
 MAX_MISFIT = 4.0
+DISTORTION_GAIN = 0.98
 MAX_STRAIN = 0.08
 REGROWN_SIGHTINGS = 400  # For each keyframe.
 MAX_DRIFT = 0.15  # Of the angle turned. A loop closure that asks for more has met a look-alike.
@@ -42,7 +43,7 @@ class Solution:
     interpolated: set[int]
     points: dict[int, np.ndarray]  # For each posed keyframe, its anchors in space; NaN for those that were not placed.
     sightings: list[Sighting]  # What agrees with all that.
-    agreement: float  # The share of the aligned matches between keyframes that does.
+    agreement: float  # The share of the matches between keyframes that does.
 
 
 class KeyframeSolver:
@@ -68,12 +69,14 @@ class KeyframeSolver:
         for image in map(models[0].image, models[0].reg_image_ids()):
             poses[image.image_id - 1] = image.cam_from_world().matrix()
         if self.free:
-            self.set_camera(copy.copy(image.camera))
+            self.set_lens(image.camera.focal_length, 0)
         middle = np.median([point.xyz for point in models[0].points3D.values()], 0)
         poses[..., 3] += poses[..., :3] @ middle
         return poses
 
-    def set_camera(self, camera: object) -> None:
+    def set_lens(self, focal: float, distortion: float) -> None:
+        camera = copy.copy(next(iter(self.views.values())).camera)
+        camera.params = [focal, *camera.params[1:3], distortion]
         self.views = {frame: replace(view, camera=camera) for frame, view in self.views.items()}
 
     def bundle(self, poses: np.ndarray) -> Bundle:
@@ -103,8 +106,8 @@ class KeyframeSolver:
         if closing.any():  # Drift makes these look wrong, until plain least squares has let them pull.
             bundle = bundle.only(closing | (used & (bundle.misfits() < MAX_MISFIT))).adjusted(1e3, 10)[0]
         used |= np.isin(self.link_of, self.link_of[closing])
-        for _ in range(2 if self.free else 0):
-            bundle = self.settled(bundle.poses, used, 1.0, free_lens=True)
+        if self.free:
+            bundle = self.calibrated(bundle, used)
         bundle = self.settled(bundle.poses, used, 1.0)
         return replace(bundle, weights=bundle.weights * np.where(used, 1, np.nan))
 
@@ -144,15 +147,19 @@ class KeyframeSolver:
             thin = min(trials, key=lambda each: each.cost(3.0), default=thin)
         return thin.poses
 
-    def settled(self, poses: np.ndarray, used: np.ndarray, scale: float, free_lens: bool = False) -> Bundle:
+    def settled(self, poses: np.ndarray, used: np.ndarray, scale: float) -> Bundle:
         whole = self.bundle(poses)
-        bundle, (a, b) = whole.only(used).triangulated()[0].adjusted(scale, 8, free_lens=free_lens)
-        if free_lens:
-            camera = copy.copy(next(iter(self.views.values())).camera)
-            camera.params = camera.params / [1 + a, 1, 1, 1] - [0, 0, 0, b]
-            self.set_camera(camera)
-            whole = self.bundle(poses)
+        bundle = whole.only(used).triangulated()[0].adjusted(scale, 8)[0]
         return replace(whole, poses=bundle.poses, inverse_depths=bundle.inverse_depths)
+
+    def calibrated(self, bundle: Bundle, used: np.ndarray) -> Bundle:
+        """Find the focal length, and a distortion if that clearly fits better: mid-frame, it would soak up any bias."""
+        start = bundle.only(used).triangulated()[0]
+        plain, bent = (start.adjusted(1.0, 12, lens_terms=terms) for terms in (1, 2))
+        cost, bent_cost = (found.through(*lens).cost(1.0) for found, lens in (plain, bent))
+        bundle, (a, b) = bent if bent_cost < DISTORTION_GAIN * cost else plain
+        self.set_lens(next(iter(self.views.values())).K[0, 0] / (1 + a), -b)
+        return bundle
 
     def resected(self, bundle: Bundle, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The pose that these sightings of one camera give on their own, and the rows that agree."""
@@ -195,8 +202,10 @@ def find_poses(graph: KeyframeGraph, views: Mapping[int, View], scratch: Path, s
     positions[bundle.summed(fits) < np.maximum(1, bundle.summed(np.isfinite(misfits)) / 2)] = np.nan
     poses = {frame: pose for frame, pose in zip(graph.keyframes, bundle.poses, strict=True) if np.isfinite(pose).all()}
     points = {frame: positions[solver.starts[i] : solver.starts[i + 1]] for frame, i in solver.index.items()}
-    aligned = np.concatenate([link.aligned for link in solver.links]) & np.isfinite(misfits)
-    agreement = float(fits[aligned].mean()) if aligned.any() else 1.0
+    judged, agreement = np.isfinite(misfits), 0.0
+    aligned = np.concatenate([link.aligned for link in solver.links]) & judged
+    if judged.any():  # Aligned patches are the sharper test, unless they are so few that highlights made them.
+        agreement = float(fits[aligned if aligned.sum() > 0.05 * judged.sum() else judged].mean())
     fits &= np.isfinite(positions[bundle.points, 0])
     sightings = [part_of(link, fits[solver.link_of == i]) for i, link in enumerate(solver.links)]
 

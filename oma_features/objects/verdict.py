@@ -39,7 +39,7 @@ def problems_of(solution: Solution) -> list[str]:
     problems, measured = [], len(solution.poses) - len(solution.interpolated)
     if solution.agreement < MIN_AGREEMENT:
         problems.append(
-            f"Only {solution.agreement:.0%} of the sharp matches fit one rigid shape, so the object bends, the masks "
+            f"Only {solution.agreement:.0%} of the matches fit one rigid shape, so the object bends, the masks "
             "take in something that moves, or the poses are wrong. Scan a rigid object, and look through the masks."
         )
     if measured < MIN_POSED * len(solution.views):

@@ -59,6 +59,9 @@ class Followed(NamedTuple):
     errors: np.ndarray  # About how far off each end may be, in its image's pixels.
     aligned: np.ndarray  # Whether its patch confirmed and sharpened it.
 
+    def only(self, kept: np.ndarray) -> "Followed":
+        return Followed(*(column[kept] for column in self))
+
 
 def anchors_of(picture: Picture, crop: Crop) -> np.ndarray:
     """Points (N, 2) of the image all over its mask: the best corners, however faint, that keep their distance."""
@@ -127,5 +130,4 @@ def sharpened(guess: Followed, starts: np.ndarray, own: Picture, other: Picture,
         guess.errors * np.sqrt(1 - share),
         aligned,
     )
-    inside = other.allows(found.ends)
-    return Followed(*(column[inside] for column in found))
+    return found.only(other.allows(found.ends))

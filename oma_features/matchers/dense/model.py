@@ -61,7 +61,7 @@ class MaskedDenseMatcher(DenseMatcher):
         *,
         pretrained: bool | Literal["backbone"] = True,
         rounds: int = 2,
-        min_side: int = 224,
+        min_side: int = 256,
         max_side: int = 384,
         threshold: float = 0.5,
         precision: str = "auto",
