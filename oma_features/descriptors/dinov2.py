@@ -90,9 +90,9 @@ class DINOv2(Descriptor):
         elif pretrained is True:
             self.adopt(self.backbone.record, {})
 
-    def encode(self, images: Tensor) -> Tokens:
+    def encode(self, images: Tensor, grid: int | None = None) -> Tokens:
         height, width = images.shape[2:]
-        cells = [max(1, side * self.config["grid"] // max(height, width)) for side in (height, width)]
+        cells = [max(1, side * (grid or self.config["grid"]) // max(height, width)) for side in (height, width)]
         resized = F.interpolate(images, [n * self.backbone.patch for n in cells], mode="bilinear", antialias=True)
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.compute_dtype == torch.bfloat16):
             return Tokens(self.head(self.backbone(resized)).float(), (width, height))

@@ -20,6 +20,7 @@ KINDS = {
     "object-pairs": "oma_features.training.objects:ObjectPairs",
     "masked-flow": "oma_features.training.dense_objectives:MaskedFlowObjective",
     "dense": "oma_features.training.dense_objectives:DenseObjective",
+    "smooth-ap": "oma_features.training.smooth_ap:SmoothAPObjective",
     "keypoints": "oma_features.training.objectives:KeypointObjective",
     "taught": "oma_features.training.distillation:TaughtObjective",
     "corners": "oma_features.training.labelled_objectives:CornerObjective",

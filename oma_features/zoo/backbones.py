@@ -14,7 +14,7 @@ from torch.nn import functional as F
 
 from oma_features.core.errors import WeightsError
 from oma_features.core.files import PathLike, read_text, sha256
-from oma_features.zoo.checkpoints import Checkpoint, locate, verified
+from oma_features.zoo.checkpoints import PROJECT, Checkpoint, locate, verified
 from oma_features.zoo.serialization import read_weights
 
 FILES = ("model.safetensors", "pytorch_model.bin")
@@ -29,6 +29,7 @@ CLASSES = {
 COLOURS = {"image_mean": (0.485, 0.456, 0.406), "image_std": (0.229, 0.224, 0.225)}
 CLIP_COLOURS = {"image_mean": (0.48145466, 0.4578275, 0.40821073), "image_std": (0.26862954, 0.26130258, 0.27577711)}
 SIZES = {"small": (384, 12), "base": (768, 12), "large": (1024, 24), "giant": (1536, 40)}  # Width and depth.
+QUERIES = 512  # Attended at once, so that memory grows with the tokens and not with their square.
 # By Hub id: the revision, and the SHA-256 of its weights.
 PINNED = {
     "facebook/dinov2-small": (
@@ -200,6 +201,8 @@ def build(settings: Mapping[str, Any], file: Path | None) -> Any:
     kind = settings["model_type"]
     cls = getattr(transformers, CLASSES[kind])
     config = cls.config_class.from_dict({**settings, **({"mask_ratio": 0.0} if kind == "vit_mae" else {})})
+    transformers.AttentionInterface.register(PROJECT, attend)
+    config._attn_implementation = PROJECT
     options = {"add_pooling_layer": False} if kind in ("vit", "deit") else {}
     if file is None:
         return cls(config, **options)
@@ -210,6 +213,18 @@ def build(settings: Mapping[str, Any], file: Path | None) -> Any:
     if unfilled := [*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])]:
         raise WeightsError(f"{file} does not fit its {kind} network: {min(unfilled)} is missing or of another shape")
     return net
+
+
+def attend(
+    _: nn.Module, queries: Tensor, keys: Tensor, values: Tensor, *__: object, scaling: float, **___: object
+) -> tuple[Tensor, None]:
+    """Attention (B, heads, N, D) -> (B, N, heads, D). In bfloat16 on a CPU, plain products beat the fused kernel."""
+    if queries.is_cpu and queries.dtype == torch.bfloat16:
+        parts = (queries * scaling).split(QUERIES, 2)
+        # The softmax ignores the keys' mean, which would use up the few digits of the products.
+        keys, values = (keys - keys.mean(2, keepdim=True)).contiguous(), values.contiguous()
+        return torch.cat([((part @ keys.mT).softmax(-1) @ values).transpose(1, 2) for part in parts], 1), None
+    return F.scaled_dot_product_attention(queries, keys, values, scale=scaling).transpose(1, 2).contiguous(), None
 
 
 @contextmanager
