@@ -19,6 +19,7 @@ _MODULES = {
     "detectors.unsuperpoint": ["UnsuperPoint"],
     "evaluation.challenges": ["submit", "validate"],
     "evaluation.comparison": ["Comparison", "compare"],
+    "evaluation.equivariance": ["evaluate_equivariance"],
     "evaluation.homography": ["evaluate_homography"],
     "evaluation.kaggle.scoring": ["evaluate_kaggle"],
     "evaluation.multiview": ["evaluate_multiview"],
@@ -96,6 +97,7 @@ if TYPE_CHECKING:
     from oma_features.evaluation.challenges import validate as validate
     from oma_features.evaluation.comparison import Comparison as Comparison
     from oma_features.evaluation.comparison import compare as compare
+    from oma_features.evaluation.equivariance import evaluate_equivariance as evaluate_equivariance
     from oma_features.evaluation.homography import evaluate_homography as evaluate_homography
     from oma_features.evaluation.kaggle.scoring import evaluate_kaggle as evaluate_kaggle
     from oma_features.evaluation.multiview import evaluate_multiview as evaluate_multiview

@@ -11,6 +11,9 @@ import pycolmap
 from PIL import ExifTags, Image
 from scipy.spatial.transform import Rotation
 
+from oma_features.zoo.registry import describe_models
+
+OWN_EXTRACTORS = [row["name"] for row in describe_models("*.oma*") if row["kind"] == "extractor"]
 ROOT = Path(__file__).parents[1]
 SIZE = (400, 304)
 K = np.array([[430, 0, 204.0], [0, 436, 148.0], [0, 0, 1]])  # Off centre, so that a wrong turn or flip shows.

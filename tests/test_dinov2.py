@@ -49,7 +49,7 @@ def test_descriptors_equal_the_authors(authors_file, resolution):
 
 
 def test_the_stock_backbone_equals_the_reference_and_bfloat16_stays_close(authors_file, capfd):
-    exact, fast = (oma.load("dinov2", grid=16, precision=precision) for precision in ("float32", "bfloat16"))
+    exact, fast = (oma.load("dinov2.stock", grid=16, precision=precision) for precision in ("float32", "bfloat16"))
     assert capfd.readouterr() == ("", "")
     assert "dinov2.stock, trained by Meta" in repr(exact)
     row = exact.encode(parity_images()).maps[0, :, 5].T
@@ -66,6 +66,9 @@ def test_a_fetched_folder_works_offline(authors_file, offline, tmp_path, cli, mo
     offline()
     with pytest.raises(oma.WeightsError, match=r"`oma fetch dinov2\.stock --to DIR`"):
         oma.DINOv2()
+    assert oma.DINOv2(weights=folder).checkpoint.name == "dinov2.oma"
+    assert oma.fetch("dinov2", to=folder)[-1] == folder / "dinov2.stock" / "model.safetensors"
+    assert oma.DINOv2(rank=0, weights=folder).checkpoint.name == "dinov2.stock"
     named = oma.load("dinov2.3dcorr-small", weights=folder)
     assert oma.load(named.save_pretrained(tmp_path / "saved"), weights=folder).fingerprint() == named.fingerprint()
     monkeypatch.setenv("OMA_WEIGHTS", str(folder))
@@ -80,7 +83,7 @@ def test_only_the_name_of_an_authors_file_tells_its_backbone(authors_file, offli
 
 
 def test_a_detectors_keypoints_match_across_three_views_but_not_into_another_picture(authors_file, rendered):
-    assert oma.load("lanet+dinov2").checkpoint.name == "lanet.oma+dinov2.stock"
+    assert oma.load("lanet+dinov2").checkpoint.name == "lanet.oma+dinov2.oma"
     model = oma.Compose(oma.load("lanet.oma-small"), oma.load("dinov2", grid=28))
     first, middle, last = (model.extract(path, max_keypoints=400) for path in rendered.paths[:3])
     before, after = (oma.NearestMatcher(ratio=1).match(middle, other) for other in (first, last))

@@ -10,7 +10,7 @@ import oma_features as oma
 from oma_features.core.devices import using_threads
 from oma_features.zoo import fast
 from oma_features.zoo.layers import PointConv
-from tests.helpers import run_python
+from tests.helpers import OWN_EXTRACTORS, run_python
 
 
 @torch.no_grad()
@@ -23,7 +23,7 @@ def test_a_convolution_at_points_equals_the_dense_one_even_past_the_edge():
     torch.testing.assert_close(layer(maps, xy), expected, atol=1e-5, rtol=0)
 
 
-@pytest.mark.parametrize("name", oma.list_models("*.oma*"))
+@pytest.mark.parametrize("name", OWN_EXTRACTORS)
 def test_bfloat16_finds_what_float32_does(name, image):
     exact, quick = (oma.load(name, precision=p).extract(image, max_keypoints=500) for p in ("float32", "bfloat16"))
     distance, nearest = torch.cdist(quick.keypoints.double(), exact.keypoints.double()).min(1)
@@ -94,7 +94,7 @@ def test_extracting_leaves_the_model_as_it_was(image):
     assert any(isinstance(part, fast.FusedBlock) for part in model.accelerated().modules())
 
 
-@pytest.mark.parametrize("name", oma.list_models("*.oma*"))
+@pytest.mark.parametrize("name", OWN_EXTRACTORS)
 def test_gradients_reach_every_weight_and_the_image(name, image):
     model, images = oma.load(name), (torch.tensor(image).permute(2, 0, 1)[None] / 255).requires_grad_()
     features = model(images, max_keypoints=50)[0]

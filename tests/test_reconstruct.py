@@ -19,7 +19,17 @@ from oma_features.sfm.tracks import merge_matches
 from oma_features.sfm.view_graph import Edge
 from oma_features.synthetic.renderer import Renderer
 from oma_features.synthetic.scenes import orbit, still_life
-from tests.helpers import SIZE, K, auc5, contents, model_poses, open_as_colmap_3, pose_errors, save_tagged
+from tests.helpers import (
+    OWN_EXTRACTORS,
+    SIZE,
+    K,
+    auc5,
+    contents,
+    model_poses,
+    open_as_colmap_3,
+    pose_errors,
+    save_tagged,
+)
 
 
 def worst_error(scene, truth):
@@ -281,7 +291,7 @@ def test_merging_makes_exact_tracks_of_matches_private_to_each_pair(seed):
         np.testing.assert_allclose(*on_plane, atol=0.03)
 
 
-@pytest.mark.parametrize("name", oma.list_models("*.oma*"))
+@pytest.mark.parametrize("name", OWN_EXTRACTORS)
 def test_every_shipped_extractor_poses_the_fountain(data, tmp_path, name):
     folder = data / "scenes" / "fountain-P11"
     oma.reconstruct(folder / "images", tmp_path, intrinsics=folder / "truth", extractor=name, max_size=512)

@@ -18,7 +18,7 @@ from PIL import Image
 from speed import Speed
 
 import oma_features as oma
-from oma_features.zoo.registry import find_checkpoint
+from oma_features.zoo.registry import describe_models, find_checkpoint
 
 FOUNTAIN, CASTLE, OFFICE = "scenes/fountain-P11", "scenes/castle-P19", "scenes/tum-office"
 REICHSTAG, APPLE, TEMPLE = "scenes/reichstag", "objects/co3d-apple", "objects/temple-ring"
@@ -26,7 +26,8 @@ STEREO = [FOUNTAIN, CASTLE, OFFICE, REICHSTAG, APPLE]
 KINDS = {"Outdoor": [FOUNTAIN, CASTLE, REICHSTAG], "Indoor": [OFFICE], "Object": [APPLE]}
 MAPPING = [*STEREO, TEMPLE]
 SPARSE = [CASTLE, OFFICE, APPLE, TEMPLE, "objects/vgg-dinosaur"]
-EXTRACTORS = ["sift", "xfeat", "aliked", "disk", *oma.list_models("*.oma*")]
+OWN = [row["name"] for row in describe_models("*.oma*") if row["kind"] == "extractor"]
+EXTRACTORS = ["sift", "xfeat", "aliked", "disk", *OWN]
 MIXES = ["lanet+sift", "sift+lanet", "lanet+xfeat", "xfeat+lanet", "lanet+aliked", "aliked+lanet"]
 
 Row = dict[str, object]

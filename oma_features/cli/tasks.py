@@ -1,4 +1,4 @@
-"""`oma track`, and the evaluations of pose, tracking and transfer."""
+"""`oma track`, and the evaluations of pose, tracking, transfer and equivariance."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -63,3 +63,14 @@ def transfer(
 ) -> dict[str, Any]:
     """Score keypoints carried between objects of one kind."""
     return oma.evaluate_transfer(data, descriptor, pairs=pairs, **options)
+
+
+@task
+def equivariance(
+    data: Annotated[Path, Argument(help="A mesh or a posed video's folder, or a folder of either.")],
+    descriptor: Descriptors = None,
+    views: Annotated[int, Option(metavar="N", help="The views to render of each mesh.")] = 42,
+    **options: Any,
+) -> dict[str, Any]:
+    """Score how well descriptors find the same point of an object from another side."""
+    return oma.evaluate_equivariance(data, descriptor, views=views, **options)

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from oma_features.core.errors import InputError, WeightsError
 from oma_features.core.files import PathLike
 from oma_features.zoo.backbones import BACKBONES, DINOV2, SIZES, STOCK, Backbone
-from oma_features.zoo.checkpoints import Checkpoint
+from oma_features.zoo.checkpoints import Checkpoint, shipped
 from oma_features.zoo.extractors import Descriptor, Points
 from oma_features.zoo.layers import clamped, read_points
 from oma_features.zoo.serialization import WeightFile
@@ -21,6 +21,7 @@ from oma_features.zoo.serialization import WeightFile
 CITATION = "You et al., Multiview Equivariance Improves 3D Correspondence Understanding, ICLR 2025"
 ADAPTED = 8  # Projections: the query and the value of the last four blocks.
 AUTHORS_GRID = 80
+OWN = shipped("dinov2.oma", CITATION, backbone="small", rank=16)
 
 
 class Tokens(NamedTuple):
@@ -43,12 +44,14 @@ class LowRank(nn.Module):
 class DINOv2(Descriptor):
     """Every image is resized to `grid` patches along its long side, and descriptors are read between the patches.
 
-    A `rank` above 0 adds LoRA adapters and a 3×3 convolution. Only those train and are saved.
+    A `rank` above 0 adds LoRA adapters and a 3×3 convolution. Only those train and are saved. By default the small
+    backbone has our adapters, and the others are plain.
     `pretrained="backbone"` loads the backbone alone, and starts them where they change nothing.
     """
 
     family = "dinov2"
     checkpoints = (
+        OWN,
         *STOCK.values(),
         *(
             Checkpoint(
@@ -68,14 +71,16 @@ class DINOv2(Descriptor):
         *,
         pretrained: bool | Literal["backbone"] = True,
         backbone: PathLike = "small",
-        rank: int = 0,
+        rank: int | None = None,
         grid: int = 40,
         precision: str = "auto",
         weights: PathLike | None = None,
     ) -> None:
+        source = published(backbone) or str(Path(backbone).expanduser().resolve())
+        if rank is None:
+            rank = OWN.config["rank"] if source == OWN.config["backbone"] else 0
         if not (isinstance(grid, int) and isinstance(rank, int) and grid >= 1 and rank >= 0):
             raise InputError(f"grid is a whole number from 1 and rank one from 0, not {grid!r} and {rank!r}")
-        source = published(backbone) or str(Path(backbone).expanduser().resolve())
         super().__init__(backbone=source, rank=rank, grid=grid, precision=precision)
         self.backbone = Backbone(source, bool(pretrained), weights)
         self.foundation = self.backbone.digest
@@ -91,6 +96,7 @@ class DINOv2(Descriptor):
             self.adopt(self.backbone.record, {})
 
     def encode(self, images: Tensor, grid: int | None = None) -> Tokens:
+        """Training may choose another `grid` than the model's own."""
         height, width = images.shape[2:]
         cells = [max(1, side * (grid or self.config["grid"]) // max(height, width)) for side in (height, width)]
         resized = F.interpolate(images, [n * self.backbone.patch for n in cells], mode="bilinear", antialias=True)
