@@ -22,7 +22,7 @@ class SmoothAPObjective:
     whatever the model's `grid`.
     """
 
-    trains, reads = DINOv2, PairBatch
+    trains = DINOv2
 
     def __init__(
         self,
