@@ -140,3 +140,9 @@ def test_a_backbone_folder_is_checked_and_fingerprinted(tmp_path):
             oma.DINOv2(backbone=tmp_path)
     with pytest.raises(oma.WeightsError, match=r"Unknown backbone .*tiny: give one of small, base"):
         oma.DINOv2(backbone="tiny")
+
+
+def test_the_default_has_a_third_less_error_than_stock_on_a_test_object(authors_file, data):
+    video = data / "rendered" / "cracker_box_dynamic"
+    stock, ours = (oma.evaluate_equivariance(video, oma.load(name, grid=28)) for name in ("dinov2.stock", "dinov2"))
+    assert ours["ape"] < 2 / 3 * stock["ape"]
