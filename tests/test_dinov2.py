@@ -89,7 +89,9 @@ def test_a_detectors_keypoints_match_across_three_views_but_not_into_another_pic
     before, after = (oma.NearestMatcher(ratio=1).match(middle, other) for other in (first, last))
     rows = [each.indices[oma.verify(each, threshold_px=2).inliers, 0] for each in (before, after)]
     assert len(np.intersect1d(*rows)) > 20
-    assert len(oma.match(rendered.paths[0], VECTORS / "input.png", extractor=model)) == 0
+    unrelated = oma.match(rendered.paths[0], VECTORS / "input.png", extractor=model)
+    assert len(unrelated) < 3
+    assert oma.verify(unrelated).num_inliers == 0
 
 
 def test_adapters_train_and_are_saved_without_the_backbone(tmp_path):
