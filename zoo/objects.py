@@ -6,7 +6,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from equivariance import on_line, pairs_of
 
 import oma_features as oma
 from oma_features.evaluation.truth import read_scenes
+from oma_features.pipelines.settings import OBJECT_MATCHERS
 
 
 class Unmasked(oma.MaskedDenseMatcher):
@@ -38,18 +39,20 @@ class Objects:
 
     def tables(self) -> dict[str, dict[str, Callable[[], Row]]]:
         matchers: dict[str, Any] = {"`dense.oma`": "dense"}
+        sizes = OBJECT_MATCHERS["balanced"]
         variants = {
             "default": {},
-            "matcher sees the background": {"matcher": cache(partial(Unmasked.from_pretrained, "dense"))},
+            "matcher sees the background": {"matcher": partial(Unmasked.from_pretrained, "dense", **sizes)},
             "every third frame a keyframe": {"keyframe_every": 3},
         }
         if self.before:
             matchers = {"before: photos only": self.before} | matchers
-            variants["matcher trained on photos only"] = {"matcher": self.before}
+            variants["matcher trained on photos only"] = {"matcher": partial(oma.load, self.before, **sizes)}
         return {
             "dense": {label: partial(self.flow, name) for label, name in matchers.items()},
             "dense-stereo": {
                 "`dense`": partial(self.stereo, self.dense_stereo),
+                "`dense`, at 176 px": partial(self.stereo, partial(self.dense_stereo, min_side=176, max_side=176)),
                 "ALIKED + LightGlue": partial(self.stereo, self.peer_stereo),
             },
             "scans": {folder.name: partial(self.scan, folder) for folder in self.videos},
@@ -101,9 +104,9 @@ class Objects:
         each = {name: f"{b:.1f} / {a:.1f}" for name, (a, b) in zip(sorted(objects), areas.reshape(-1, 2), strict=True)}
         return each | {"Mean": f"**{areas.mean():.1f}**", "Seconds a video": f"{seconds.mean():.1f}"}
 
-    def dense_stereo(self, video: Path) -> tuple[float, float]:
+    def dense_stereo(self, video: Path, **options: Any) -> tuple[float, float]:
         """The pairs, the estimator and the timed steps of `peers.py --stereo`."""
-        matcher, truth = oma.load("dense"), pycolmap.Reconstruction(video / "truth")
+        matcher, truth = oma.load("dense", **options), pycolmap.Reconstruction(video / "truth")
         poses, camera = score.read_poses(truth), truth.cameras[1]
         pinhole = {"model": "PINHOLE", "width": camera.width, "height": camera.height, "params": camera.params}
         with tempfile.TemporaryDirectory() as work:

@@ -62,7 +62,8 @@ def models_table(models: list[dict[str, Any]]) -> str:
             model["kind"],
             model["trained_by"],
             model["licence"],
-            "none" if not model["sources"] else "in the package" if model["offline"] else "download",
+            ("none" if not model["sources"] else "in the package" if model["offline"] else "download")
+            + ", on a download" * model["borrows"],
         ]
         for model in models
     ]

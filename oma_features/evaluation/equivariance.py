@@ -20,13 +20,12 @@ from oma_features.evaluation.scores import summarise
 from oma_features.geometry.absolute import project, transform
 from oma_features.pipelines.settings import Options
 from oma_features.pipelines.tasks import Run, describing
-from oma_features.synthetic.meshes import read_surface, views_around
+from oma_features.synthetic.meshes import MESHES, read_surface, views_around
 from oma_features.tasks.search import DescriptorLike, Search
 from oma_features.tasks.transfer import STEP_PX
 
 LIMITS = (0.05, 0.1, 0.2)  # Shares of the image's short side.
 LEAST_POINTS = 16  # Views that share fewer are no pair.
-MESHES = (".glb", ".gltf", ".obj", ".ply")
 VIEWS, SIDE, MESH_POINTS = 42, 512, 1000
 HIDDEN = 0.01  # A point of a mesh is hidden if it lies this share of the longest side behind its pixel's depth.
 STRETCH, GAP, VIDEO_THINNING = 20, 6, 8

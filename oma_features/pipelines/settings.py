@@ -28,6 +28,11 @@ PRESETS: dict[str, dict[str, Any]] = {
     "balanced": {"extractor": "lanet.oma-small", "max_keypoints": 2048, "max_size": 1024, "growth_rounds": 4},
     "best": {"extractor": "lanet.oma", "max_keypoints": 4096, "max_size": 1600, "growth_rounds": 4},
 }
+OBJECT_MATCHERS = {
+    "fast": {"min_side": 224, "max_side": 224, "rounds": 2},
+    "balanced": {"min_side": 288, "max_side": 288, "rounds": 3},
+    "best": {"min_side": 352, "max_side": 384, "rounds": 4},
+}
 NOTES = ("generator", "tuning")  # What `oma tune` writes beside the settings.
 
 
@@ -133,7 +138,8 @@ class Settings:
 
     def dense_matcher(self) -> DenseMatcher:
         """For objects. The presets' matcher is for photos."""
-        matcher = self.model("dense" if self.matcher == "nearest" else self.matcher)
+        own = self.matcher in ("nearest", "dense", "dense.oma")
+        matcher = self.model("dense", **OBJECT_MATCHERS[self.preset]) if own else self.model(self.matcher)
         if not isinstance(matcher, DenseMatcher):
             raise InputError(f"Objects need a dense matcher, such as dense or ufm, which {self.matcher} is not")
         return matcher

@@ -9,6 +9,7 @@ import trimesh
 from oma_features.core.errors import InputError
 from oma_features.synthetic.renderer import Renderer, Surface, look_at
 
+MESHES = (".glb", ".gltf", ".obj", ".ply")
 PALETTE_WIDTH = 1024
 DISTANCE = 5.0  # Of the cameras, in radii of the object.
 

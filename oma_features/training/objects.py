@@ -15,7 +15,7 @@ from torch import Tensor
 from oma_features.core.errors import InputError
 from oma_features.core.files import walk
 from oma_features.formats.bop import is_scene
-from oma_features.synthetic.meshes import read_surface
+from oma_features.synthetic.meshes import MESHES, read_surface
 from oma_features.synthetic.objects import NOWHERE, ObjectPair, ObjectRanges, ObjectView, photographed, rendered_views
 from oma_features.synthetic.paints import new_paint, own_paint
 from oma_features.synthetic.scenes import random_texture
@@ -26,7 +26,6 @@ from oma_features.training.data import PairBatch, WarpedPhotos, check_sides
 
 log = logging.getLogger(__name__)
 
-MESHES = {".glb", ".gltf", ".obj", ".ply"}
 SHARES = ("made_up", "repainted", "whole_photos", "unrelated", "bop", "hands", "ragged", "unmasked")
 MADE_UP = 200
 BACKDROPS = WarpRanges(scale=1.7, tilt=2.2, foreground=0.5)
@@ -77,7 +76,7 @@ class ObjectPairs:
         meshes = list(dropwhile(lambda path: not read_solid(path), meshes))
         if not meshes and not scenes:
             raise InputError(
-                f"{folder} holds no usable mesh ({', '.join(sorted(MESHES))}) and no BOP scene in a train_pbr folder"
+                f"{folder} holds no usable mesh ({', '.join(MESHES)}) and no BOP scene in a train_pbr folder"
             )
         training = [path for i, path in enumerate(meshes) if i % 10]
         self.meshes = {True: meshes[::10], False: training if any(map(read_solid, training)) else meshes}

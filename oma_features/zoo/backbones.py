@@ -216,7 +216,7 @@ def build(settings: Mapping[str, Any], file: Path | None) -> Any:
 
 
 def attend(
-    _: nn.Module, queries: Tensor, keys: Tensor, values: Tensor, *__: object, scaling: float, **___: object
+    _: object, queries: Tensor, keys: Tensor, values: Tensor, *__: object, scaling: float, **___: object
 ) -> tuple[Tensor, None]:
     """Attention (B, heads, N, D) -> (B, N, heads, D). In bfloat16 on a CPU, plain products beat the fused kernel."""
     if queries.is_cpu and queries.dtype == torch.bfloat16:

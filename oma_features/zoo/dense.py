@@ -57,6 +57,10 @@ class DenseMatcher(ImageMatcher, Accelerated):
         """From the first images to the second, and back."""
         raise NotImplementedError
 
+    def estimate_fully(self, first: Any, second: Any) -> tuple[Warp, Warp]:
+        """For `flow`, which needs the plain areas too. A model may spend more on it."""
+        return self.estimate(first, second)
+
     def forward(
         self, images0: Tensor, images1: Tensor, masks0: Tensor | None = None, masks1: Tensor | None = None
     ) -> tuple[Warp, Warp]:
@@ -95,7 +99,8 @@ class DenseMatcher(ImageMatcher, Accelerated):
     ) -> Flow:
         """Flow and certainty both ways, at the images' own sizes."""
         sides = self.prepare(image0, mask0, max_size), self.prepare(image1, mask1, max_size)
-        forward, backward = (torch.from_numpy(f.whole()).to(self.device).permute(2, 0, 1) for f in self.fields(*sides))
+        wholes = (torch.from_numpy(field.whole()) for field in self.fields(*sides, fully=True))
+        forward, backward = (whole.to(self.device).permute(2, 0, 1) for whole in wholes)
         return Flow(forward[:2], backward[:2], forward[2], backward[2])
 
     def match(
@@ -111,9 +116,9 @@ class DenseMatcher(ImageMatcher, Accelerated):
         return sample_matches(self.fields(*sides), [side.anchors for side in sides], self.threshold).to(self.device)
 
     @torch.no_grad()
-    def fields(self, first: Encoded, second: Encoded) -> list[Field]:
+    def fields(self, first: Encoded, second: Encoded, *, fully: bool = False) -> list[Field]:
         with self.autocast():
-            warps = self.estimate(first.encoding, second.encoding)
+            warps = (self.estimate_fully if fully else self.estimate)(first.encoding, second.encoding)
         possible = all(side.crop.mask.any() and not side.blank for side in (first, second))
         found = []
         for warp, own, other in zip(warps, (first, second), (second, first), strict=True):

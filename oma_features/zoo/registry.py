@@ -86,6 +86,7 @@ def describe_models(pattern: str = "*") -> list[dict[str, Any]]:
     for name in list_models(pattern):
         cls, checkpoint = model_class(name.partition(".")[0]), find_checkpoint(name)
         facts = {"kind": cls.kind, "default": checkpoint is cls.checkpoints[0], "offline": checkpoint.offline}
+        facts["borrows"] = checkpoint.offline and not all(file.offline for file in cls.files(name))
         rows.append(vars(checkpoint) | facts | {"sources": checkpoint.locations})
     return rows
 

@@ -49,7 +49,8 @@ class Draft(NamedTuple):
 class MaskedDenseMatcher(DenseMatcher):
     """Each image is cropped to its mask, and resized so that the root of its area is from `min_side` to `max_side`.
 
-    `rounds` is how often the last stage corrects the warp. `pretrained="backbone"` loads DINOv2 alone.
+    `rounds` is how often the last stage corrects the warp; `flow` adds two.
+    `pretrained="backbone"` loads DINOv2 alone.
     """
 
     family = "dense"
@@ -73,7 +74,6 @@ class MaskedDenseMatcher(DenseMatcher):
         super().__init__(rounds=rounds, min_side=min_side, max_side=max_side, threshold=threshold, precision=precision)
         self.rounds, self.sides, self.threshold = rounds, (min_side, max_side), threshold
         self.backbone = Backbone("small", bool(pretrained), weights)
-        self.backbone.net.set_attn_implementation("eager")  # As in `search.attend`.
         self.foundation = self.backbone.digest
         self.details = Details(WIDTH)
         self.cells = nn.Sequential(convolution(WIDTH, WIDE, 4, 2), Residual(WIDE))
@@ -106,11 +106,14 @@ class MaskedDenseMatcher(DenseMatcher):
         tokens = self.from_backbone(borrowed) + take(as_tokens(self.from_cells(cells)), rows)
         return Encoding(pixels, details, cells, as_tokens(F.avg_pool2d(masks, CELL)), tokens, rows)
 
-    def estimate(self, first: Encoding, second: Encoding) -> tuple[Warp, Warp]:
+    def estimate_fully(self, first: Encoding, second: Encoding) -> tuple[Warp, Warp]:
+        return self.estimate(first, second, extra_rounds=2)
+
+    def estimate(self, first: Encoding, second: Encoding, extra_rounds: int = 0) -> tuple[Warp, Warp]:
         sides = first, second
         drafts = self.draft(sides)
         warps = self.start(drafts)
-        for _ in range(self.rounds):
+        for _ in range(self.rounds + extra_rounds):
             warps = self.correct(sides, drafts, warps)
         return warps[0], warps[1]
 

@@ -4,6 +4,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from oma_features.zoo import backbones
+
 HEAD = 64
 
 
@@ -38,8 +40,7 @@ def heads(tokens: Tensor, parts: int) -> tuple[Tensor, ...]:
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    # Spelled out, since torch's fused kernel takes two to four times as long in bfloat16 on a CPU.
-    return (((query * HEAD**-0.5) @ key.mT).softmax(-1) @ value).transpose(1, 2).flatten(2)
+    return backbones.attend(None, query, key, value, scaling=HEAD**-0.5)[0].flatten(2)
 
 
 def rotary_turns(xy: Tensor) -> Tensor:
