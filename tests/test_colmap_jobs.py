@@ -190,7 +190,7 @@ def test_bad_input_is_named_and_changes_nothing(rendered, photos, tmp_path, cli)
     before = contents(tmp_path)
     for arguments, message in [
         (("fill", database, photos), "either --out"),
-        (("fill", database, photos, "--out", database), "exists already"),
+        (("fill", database, photos, "--out", database), "exists already: give another --out, or --in-place"),
         (("fill", tmp_path / "none.db", photos, "--in-place"), "no database"),
         (("fill", photos / "0.png", photos, "--in-place"), "as a COLMAP database"),
         (("fill", tmp_path / "empty.db", photos, "--in-place"), "has no images"),

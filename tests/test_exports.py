@@ -115,7 +115,7 @@ def dotted_run(folder, camera_models, tags, pattern="{}.png"):
         model.add_point3D(xyz, pycolmap.Track([pycolmap.TrackElement(number, row) for number in model.images]))
     (folder / "sparse/0").mkdir(parents=True)
     model.write(folder / "sparse/0")
-    (folder / "summary.json").write_text('{"generator": "oma_features"}')
+    (folder / "summary.json").write_text('{"generator": "oma_features", "job": "object"}')
     return folder
 
 
@@ -204,6 +204,45 @@ def test_a_scan_keeps_its_frame_numbers_and_dense_cloud_in_millimetres(tmp_path,
     y, x = np.nonzero(Image.open(frame.mask))
     extent = {"bbox_visib": [x.min(), y.min(), np.ptp(x) + 1, np.ptp(y) + 1], "px_count_visib": len(x)}
     assert json.loads((out / "scene_gt_info.json").read_text())["3"] == [extent]
+
+
+def exported_points(source, out):
+    oma.export_nerfstudio(source, out)
+    return np.unique(trimesh.load(out / "points.ply").vertices, axis=0)
+
+
+@pytest.mark.parametrize("encoding", ["binary", "ascii"])
+def test_a_scans_cloud_may_be_edited_and_serves_only_its_own_model(tmp_path, encoding):
+    run, out = dotted_run(tmp_path / "run", ["PINHOLE"], [1, 1]), tmp_path / "out"
+    # With alpha, 15 points have as many bytes as 16 of ours.
+    xyz, dots = np.arange(45.0).reshape(15, 3), np.unique(DOTS, axis=0)
+    trimesh.PointCloud(xyz, np.tile([10, 20, 30, 255], (15, 1))).export(run / "points.ply", encoding=encoding)
+    assert exported_points(run, out) == pytest.approx(xyz)
+    assert (trimesh.load(out / "points.ply").colors[:, :3] == [10, 20, 30]).all()
+    assert exported_points(shutil.copytree(run / "sparse", run / "aligned"), out) == pytest.approx(dots)
+    (run / "points.ply").write_text("notes")
+    with pytest.raises(oma.InputError, match="save it as PLY"):
+        oma.export_nerfstudio(run, out)
+    # A reconstruction's points.ply goes stale when COLMAP adjusts the model.
+    (run / "summary.json").write_text('{"generator": "oma_features"}')
+    assert exported_points(run, out) == pytest.approx(dots)
+
+
+def test_the_masks_are_those_that_the_run_used(tmp_path):
+    run, out = dotted_run(tmp_path / "run", ["PINHOLE"], [1, 1]), tmp_path / "out"
+
+    def masked(folder):
+        (run / "summary.json").write_text(json.dumps({"generator": "oma_features", "mask_folder": folder}))
+        return oma.export_splat(run, out)["masks"]
+
+    assert not masked(None)
+    assert masked(str(tmp_path / "before the move/masks"))
+    (run / "masks").rename(tmp_path / "used")
+    with pytest.raises(oma.InputError, match="give --masks"):
+        masked(str(run / "masks"))
+    (run / "masks").mkdir()
+    assert masked(str(tmp_path / "used"))
+    assert tmp_path.name not in (out / "export.json").read_text()
 
 
 def test_awkward_names_become_flat_and_stay_apart(tmp_path):

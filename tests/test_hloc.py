@@ -87,6 +87,22 @@ def test_the_stand_ins_write_true_matches_in_the_stored_grid(phone, tmp_path):
     assert (read.orientations - direct.orientations).cos().min() > 0.999
 
 
+def test_listed_images_are_found_however_they_are_written(phone, tmp_path):
+    images = shutil.copytree(phone[0], tmp_path / "images")
+    (tmp_path / "day.txt").write_text("./query.png\n")
+    (tmp_path / "night.txt").write_text("db\\a_0.png\nquery.png\n")
+    (pairs := tmp_path / "pairs").write_text("query.png db/a_0.png\nquery.png db/a_2.png")
+    for listed in (tmp_path / "*.txt", [images / "db/a_2.png"]):
+        features = oma.hloc_extract(images, tmp_path, image_list=listed, **FAST)
+    assert len(oma.read_hloc(images, features, oma.hloc_match(pairs, features, tmp_path))[1]) == 2
+    for wrong in ("typo.png", phone[0] / "query.png", "../day.txt"):
+        with pytest.raises(oma.InputError, match="paths below that folder"):
+            oma.hloc_extract(images, tmp_path, image_list=["query.png", wrong], **FAST)
+    images.rename(tmp_path / "moved")
+    with pytest.raises(oma.InputError, match="as image_dir"):
+        oma.hloc_match(pairs, features, tmp_path)
+
+
 def test_pycolmap_maps_the_export_as_hloc_would(phone, tmp_path, cli):
     (images, truth), database = phone, tmp_path / "database.db"
     code, stdout, _ = cli("export", "hloc", images, "--out", tmp_path, "--preset", "fast", "--json")
@@ -148,6 +164,7 @@ def test_reconstructing_from_hlocs_files(phone, theirs, tmp_path, refine, limit)
     scene = oma.reconstruct(images, tmp_path / "out", hloc=theirs, intrinsics=K, refine=refine, pairs=pairs)
     assert (scene.summary["counts"]["pairs"], scene.summary["settings"]["extractor"]) == (6, str(theirs[0]))
     assert "no keypoints of later.png" in scene.left_out["later.png"]
+    assert str(theirs[0].parent) not in (tmp_path / "out/report.html").read_text(encoding="utf-8")
     truth = {name: pose[:3] for name, pose in phone[1].items()}
     assert pose_errors({name: pose.cam_from_world for name, pose in scene.poses.items()}, truth).max() < limit
 

@@ -9,11 +9,8 @@ import numpy as np
 import onnx
 import pytest
 import torch
-import typer
-from typer.testing import CliRunner
 
 import oma_features as oma
-from oma_features.cli.onnx import onnx as command
 from oma_features.interop.graph import Graph
 from tests.helpers import ROOT
 from tests.random_weights import with_random_weights
@@ -56,12 +53,13 @@ def assert_same(outputs, expected):
         np.testing.assert_allclose(descriptors[rows], expected.descriptors, atol=1e-4, rtol=0)
 
 
-def test_the_command_exports_lanet_with_a_mask(image, session, tmp_path):
-    app, out = typer.Typer(), tmp_path / "new" / "a.onnx"
-    app.command()(command)
-    done = CliRunner().invoke(app, ["lanet.oma-small", "--out", str(out), "--mask", "--max-keypoints", "500", "--json"])
-    assert (done.exit_code, done.stderr) == (0, ""), done.exception
-    assert json.loads(done.stdout)["checkpoint"] == "lanet.oma-small"
+def test_the_command_exports_lanet_with_a_mask(image, session, tmp_path, cli):
+    out = tmp_path / "new" / "a.onnx"
+    code, stdout, error = cli(
+        "export", "onnx", "lanet.oma-small", "--out", out, "--mask", "--max-keypoints", 500, "--json"
+    )
+    assert (code, error) == (0, "")
+    assert json.loads(stdout)["checkpoint"] == "lanet.oma-small"
     assert str(ROOT).encode() not in out.read_bytes()
     onnx.checker.check_model(out, full_check=True)
     run, model, counts = session(out).run, build("lanet.oma-small"), []

@@ -189,6 +189,15 @@ def test_failures_are_explained_and_file_names_stay_text(troubled, visit):
     assert page.inner_text("#shown") == f"{points:,} points"
 
 
+def test_the_page_names_no_folder_of_the_machine(troubled):
+    folder = troubled[0].parent
+    assert folder.name in (troubled[0] / "summary.json").read_text()
+    assert folder.name not in (troubled[0] / "report.html").read_text(encoding="utf-8")
+    data = embedded(troubled[0])
+    assert data["summary"]["settings"]["pairs"] == "pairs.txt"
+    assert f"Cannot read {ODD_NAMES[1]}:" in "".join(image["reason"] or "" for image in data["images"])
+
+
 def test_sample_matches_of_turned_photos_obey_the_true_geometry(troubled):
     samples, truth = embedded(troubled[0])["samples"], troubled[1]
     assert [sample["title"] for sample in samples] == ["Typical pair", "Strongest pair", "Weakest pair"]

@@ -42,8 +42,10 @@ def check_names(names: Iterable[str]) -> None:
 
 
 def read_image_list(path: Path) -> list[str]:
-    """A name a line. Lists of queries have intrinsics after it."""
-    return [words[0] for words in map(str.split, read_text(path).splitlines()) if words and words[0][0] != "#"]
+    """A name a line. Lists of queries have intrinsics after it. As in hloc, wildcards name several lists."""
+    lists = [path] if path.exists() else sorted(path.parent.glob(path.name)) or [path]
+    lines = [line for each in lists for line in read_text(each).splitlines()]
+    return [words[0] for words in map(str.split, lines) if words and words[0][0] != "#"]
 
 
 @contextmanager

@@ -46,7 +46,7 @@ def colmap_fill(
         raise InputError("Give either --out for a filled copy of the database, or --in-place")
     target, settings = Path(out or database), Settings.resolve(options)
     if target.exists() and not in_place:
-        raise InputError(f"{target} exists already: delete it, or give another --out")
+        raise InputError(f"{target} exists already: give another --out, or --in-place to change {database}")
     with quiet_colmap():
         if not (cameras := existing.cameras_in(Path(database))):
             raise InputError(f"{database} has no images: add them first, as with `colmap feature_extractor`")

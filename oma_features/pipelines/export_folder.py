@@ -35,7 +35,7 @@ def exporting(
         shutil.rmtree(staging, ignore_errors=True)
         (staging / ".previous").mkdir(parents=True)
         try:
-            yield staging, (record := head | {"out": str(out)})
+            yield staging, (record := dict(head))
             record["entries"] = written = [name for name in entries if (staging / name).exists()]
             # If the run is killed among the moves, the next one owns the old entries and the new.
             write_json(out / RECORD, head | {"entries": [name for name in entries if name in (*ours, *written)]})
@@ -45,5 +45,6 @@ def exporting(
                 if name in written:
                     (staging / name).rename(out / name)
             write_json(out / RECORD, record)
+            record["out"] = str(out)  # For the caller. The file travels with the folder.
         finally:
             shutil.rmtree(staging, ignore_errors=True)

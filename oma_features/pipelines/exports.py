@@ -23,7 +23,7 @@ from oma_features.core.images import opened
 from oma_features.core.parallel import run_all
 from oma_features.core.photos import in_order, read_photos
 from oma_features.formats import bop_scene
-from oma_features.formats.ply import read_cloud, write_cloud
+from oma_features.formats.ply import write_cloud
 from oma_features.pipelines.export_folder import exporting
 from oma_features.pipelines.outputs import summary_in
 
@@ -39,7 +39,7 @@ class Export:
     record: dict[str, Any]
     model: Reconstruction
     shots: list[Shot]
-    cloud: Path | None  # The run's own, which is dense for an object.
+    cloud: Path | None  # A scan's dense one.
 
     @property
     def masked(self) -> bool:
@@ -75,7 +75,13 @@ class Export:
         return names, extents
 
     def points(self) -> tuple[np.ndarray, np.ndarray]:
-        xyz, rgb = points_of(self.model) if self.cloud is None else read_cloud(self.cloud)
+        model = self.model
+        if self.cloud is not None:  # People trim it in an editor, which saves it in another layout.
+            try:
+                (model := Reconstruction()).import_PLY(self.cloud)
+            except (ValueError, IndexError, RuntimeError) as error:
+                raise InputError(f"Cannot read {self.cloud}: save it as PLY, with positions and colours") from error
+        xyz, rgb = points_of(model)
         return xyz.reshape(-1, 3), rgb.reshape(-1, 3)
 
     def flat_stems(self) -> list[str]:
@@ -101,9 +107,12 @@ def started(
 ) -> Iterator[Export]:
     place = find_model(Path(source)).resolve()
     run = next((parent for parent in place.parents[:2] if (parent / "sparse").is_dir()), place)
-    ours = bool(summary := summary_in(run))
+    scan = (summary := summary_in(run)).get("job") == "object"
     images = images or first_folder(summary.get("image_folder"), run / "images")
-    masks = masks or (first_folder(run / "masks") if ours else None) or summary.get("mask_folder")
+    used = summary.get("mask_folder")
+    masks = masks or (first_folder(used, run / "masks") if used or scan else None)
+    if used and not masks:
+        raise InputError(f"The masks of {source} are no longer in {used}: give --masks")
     with quiet_colmap():
         model = read_model(place)
         if not (names := in_order(posed_cameras(model))):
@@ -114,9 +123,10 @@ def started(
         if unreadable:
             raise InputError(f"{next(iter(unreadable.values()))}. The model needs it: give its folder as --images")
         shots, cloud = shots_of(model, photos, lenses), run / "points.ply"
+        dense = scan and place == run / "sparse" / "0" and cloud.exists()  # Other models may have another frame.
         inputs = [Path(path) for path in (place, images, masks) if path]
         with exporting(Path(out), kind, entries, inputs) as (folder, record):
-            yield Export(folder, record, model, shots, cloud if ours and place.name == "0" and cloud.exists() else None)
+            yield Export(folder, record, model, shots, cloud if dense else None)
 
 
 def first_folder(*paths: PathLike | None) -> Path | None:

@@ -1,6 +1,7 @@
 """Stand-ins for hloc's extract and match steps, and whole sets of its files."""
 
 import hashlib
+import os
 from collections.abc import Iterable
 from functools import lru_cache
 from pathlib import Path
@@ -49,13 +50,8 @@ def hloc_extract(
     Images are added to an existing file. One made with other settings is refused, or with `overwrite` replaced.
     """
     path, settings = target(feature_path, export_dir, "feats-oma.h5"), Settings.resolve(options)
-    notes, folder, names = hloc.notes_of(path, hloc.FEATURES), Path(image_dir), None
-    if isinstance(image_list, str | Path):
-        names = hloc.read_image_list(Path(image_list))
-    elif image_list is not None:
-        names = [Path(name).as_posix() for name in image_list]  # type: ignore[union-attr]
-    if names == []:
-        raise InputError("image_list names no image")
+    notes, folder = hloc.notes_of(path, hloc.FEATURES), Path(image_dir)
+    names = None if image_list is None else listed_images(folder, image_list)
     photos, unreadable = read_photos(folder, Path(masks) if masks else None, names)
     hloc.check_names(photo.name for photo in photos)
     with collected(photos, unreadable, settings, store_beside(path)) as collection:
@@ -104,6 +100,8 @@ def hloc_match(
                 raise InputError(f"{files[side].filename} has no features of {name}, which {pairs} lists")
             if (folder := image_dir or files[side][name].attrs.get("image_dir")) is None:
                 raise InputError(f"{files[side].filename} does not say where its images are: give image_dir")
+            if not Path(folder, name).exists():
+                raise InputError(f"{name} is not in {folder}: give the folder that holds it as image_dir")
             return read_photo(Path(folder), name)
 
         @lru_cache(2 * BLOCK)
@@ -191,6 +189,20 @@ def read_hloc(
     with hloc.reading(Path(matches)) as file:
         pairs = hloc.listed_pairs(file, found)
         return found, {pair: hloc.read_matches(file, pair, found[pair[0]], found[pair[1]]) for pair in pairs}
+
+
+def listed_images(folder: Path, image_list: PathLike | Iterable[PathLike]) -> list[str]:
+    """As names below the folder, each once."""
+    listed = hloc.read_image_list(Path(image_list)) if isinstance(image_list, str | os.PathLike) else image_list
+    names, root = [], Path(os.path.normpath(folder.absolute()))
+    for written in listed:
+        path = Path(os.path.normpath(root / os.fspath(written).replace("\\", "/")))
+        if not (path.is_relative_to(root) and path.is_file()):
+            raise InputError(f"image_list names {written}, which is not in {folder}: give paths below that folder")
+        names.append(path.relative_to(root).as_posix())
+    if not names:
+        raise InputError("image_list names no image")
+    return list(dict.fromkeys(names))
 
 
 def target(path: PathLike | None, export_dir: PathLike | None, name: str) -> Path:

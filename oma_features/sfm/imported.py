@@ -46,7 +46,7 @@ class Imported(Collection):
         with hloc.reading(self.feature_file) as file:
             found = hloc.read_features(file, photo)
         if found is None:
-            raise ImageError(f"{self.feature_file} has no keypoints of {photo.name}")
+            raise ImageError(f"{self.feature_file.name} has no keypoints of {photo.name}")
         xy = found.keypoints
         return Features(xy, found.scores, found.image_size, descriptors=xy[:, :0], checkpoint="hloc")
 

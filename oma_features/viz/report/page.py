@@ -26,6 +26,7 @@ MAX_POINTS, MAX_EDGES, MAX_THUMBNAILS = 300_000, 10_000, 48
 ERRORS_AN_IMAGE = 200
 POOR_FIT_PX = 1.0  # At the working size.
 SCRIPTS = ("common.js", "viewer.js", "charts.js", "page.js")
+SHOWN = ("generator", "version", "job", "good", "counts", "models", "loop_closures", "seconds", "mapper", "intrinsics")
 
 Pairs = dict[tuple[str, str], int]  # Inlier counts.
 
@@ -48,6 +49,7 @@ def write_report(folder: Path, photos: Sequence[Photo], read: Callable[[Photo, i
 def gather(folder: Path, album: Album) -> dict[str, Any]:
     summary, poses = (json.loads(read_text(folder / name)) for name in ("summary.json", "poses.json"))
     models = [read_model(folder / "sparse" / str(number)) for number in range(len(summary["models"]))]
+    summary["left_out"] = {name: album.without_folder(why, name) for name, why in summary["left_out"].items()}
     names, pairs = read_view_graph(folder / "database.db")
     errors: dict[str, np.ndarray] = {}
     for model in models:
@@ -71,7 +73,7 @@ def gather(folder: Path, album: Album) -> dict[str, Any]:
     loops = [(summary["frames"][i], summary["frames"][j]) for i, j in summary.get("loop_closures", ())]
     samples = choose_samples({pair: count for pair, count in pairs.items() if all(map(album.has, pair))}, loops)
     return {
-        "summary": summary,
+        "summary": shareable(summary),
         "images": [vars(shot) | thumbnails.get(shot.name, {}) for shot in shots],
         "findings": findings,
         "views": views,
@@ -81,6 +83,13 @@ def gather(folder: Path, album: Album) -> dict[str, Any]:
         "errors_an_image": ERRORS_AN_IMAGE,
         "samples": [{"title": title, "inliers": pairs[pair], "sides": album.sample(pair)} for pair, title in samples],
     }
+
+
+def shareable(summary: dict[str, Any]) -> dict[str, Any]:
+    """What the page shows of the summary. People pass the page on, so it names none of their folders."""
+    settings = {key: Path(v).name if isinstance(v, str) else v for key, v in summary["settings"].items()}
+    makers = {role: {k: each[k] for k in ("name", "trained_by")} for role, each in summary["checkpoints"].items()}
+    return {key: summary[key] for key in SHOWN if key in summary} | {"settings": settings, "checkpoints": makers}
 
 
 def is_scan(summary: dict[str, Any]) -> bool:

@@ -29,6 +29,11 @@ class Album:
     def has(self, name: str) -> bool:
         return name in self.photos
 
+    def without_folder(self, text: str, name: str) -> str:
+        """The text with an image's name in place of its path."""
+        photo = next(iter(self.photos.values()))
+        return text.replace(str(photo.path.parents[photo.name.count("/")] / name), name)
+
     def picture(self, name: str, size: int) -> Picture:
         return self.read(self.photos[name], size)
 
