@@ -181,6 +181,13 @@ def test_extending_with_retrieved_or_listed_pairs(sift_model, rendered, tmp_path
     assert centre_error(model_poses(tmp_path / "out/sparse/0"), rendered.poses) < 0.02
 
 
+def test_a_model_is_extended_though_an_old_photo_is_gone(sift_model, photos, tmp_path):
+    (photos / "0.png").unlink()
+    scene = oma.colmap_extend(sift_model, photos, tmp_path / "out", **FAST)
+    assert (list(scene.left_out), scene.models[0].num_reg_images()) == (["0.png"], 6)
+    assert "1 image could not be read" in (tmp_path / "out/report.html").read_text(encoding="utf-8")
+
+
 def test_bad_input_is_named_and_changes_nothing(rendered, photos, tmp_path, cli):
     database, out = new_database(tmp_path / "database.db", photos), tmp_path / "out"
     pycolmap.Database.open(tmp_path / "empty.db").close()

@@ -267,6 +267,7 @@ def test_an_export_replaces_only_itself(tmp_path, cli):
         (("nerfstudio", run, "--out", out), "an export for splat"),
         (("splat", run, "--out", out, "--images", tmp_path), "3.png"),
         (("splat", run, "--out", out, "--images", out / "images"), "mask"),
+        (("splat", run, "--out", out, "--images", run / "images/3.png"), "give their folder"),
         (("splat", run / "images", "--out", out), "not a COLMAP model"),
         (("bop", run, "--out", tmp_path / "bop", "--mm-per-unit", 0), "above 0"),
     ]:

@@ -122,6 +122,8 @@ def started(
         photos, unreadable = read_photos(Path(images), Path(masks) if masks else None, names)
         if unreadable:
             raise InputError(f"{next(iter(unreadable.values()))}. The model needs it: give its folder as --images")
+        if [photo.name for photo in photos] != names:
+            raise InputError(f"{images} does not hold the model's images: give their folder, apart from the masks")
         shots, cloud = shots_of(model, photos, lenses), run / "points.ply"
         dense = scan and place == run / "sparse" / "0" and cloud.exists()  # Other models may have another frame.
         inputs = [Path(path) for path in (place, images, masks) if path]

@@ -54,7 +54,9 @@ def gather(folder: Path, album: Album) -> dict[str, Any]:
     errors: dict[str, np.ndarray] = {}
     for model in models:
         errors = reprojection_errors(model, ERRORS_AN_IMAGE) | errors  # As in poses.json, the larger model counts.
-    shots = list_shots(summary, names, poses, pairs, errors)
+    # A model that was built on may hold images whose files are gone.
+    errors = {name: each for name, each in errors.items() if name in poses}
+    shots = list_shots(summary, [*filter(album.has, names)], poses, pairs, errors)
     position = {shot.name: number for number, shot in enumerate(shots)}
 
     if is_scan(summary):
@@ -99,7 +101,7 @@ def is_scan(summary: dict[str, Any]) -> bool:
 def list_shots(
     summary: dict[str, Any], matched: list[str], poses: dict[str, Any], pairs: Pairs, errors: dict[str, np.ndarray]
 ) -> list[Shot]:
-    """Every image of the job, in order. `matched` are those in the database."""
+    """Every image of the job, in order. `matched` are the readable ones in the database."""
     frames = summary.get("frames", [])
     readable, partners = {*frames, *matched}, Counter(name for pair in pairs for name in pair)
     keyframes, lost = ({frames[i] for i in summary.get(key, ())} for key in ("keyframes", "lost_frames"))
