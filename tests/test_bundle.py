@@ -6,8 +6,8 @@ from scipy.spatial.transform import Rotation
 
 from oma_features.geometry.absolute import transform
 from oma_features.geometry.bundle import Bundle
+from oma_features.geometry.trajectory import interpolate, measured, steadied
 from oma_features.objects.framing import box_axes
-from oma_features.objects.poses import interpolate
 from tests.helpers import pose_errors
 
 FOCAL = 700
@@ -79,7 +79,7 @@ def test_a_camera_without_a_pose_is_left_alone():
 
 def test_only_short_gaps_between_poses_are_interpolated():
     poses = turning(np.linspace(0, 0.4, 40))
-    filled = interpolate({frame: poses[frame] for frame in (1, 5, 30)}, {0, 2, 4, 10, 31})
+    filled = interpolate({frame: poses[frame] for frame in (1, 5, 30)}, {0, 2, 4, 10, 31}, 10)
     assert filled.keys() == {2, 4}
     np.testing.assert_allclose(filled[4], poses[4], atol=1e-3)
 
@@ -91,3 +91,18 @@ def test_two_faces_of_a_box_give_its_sides(seed):
     points[:1000, 2] = points[1000:, 1] = 0
     points = Rotation.random(rng=rng).apply(points * sides)
     np.testing.assert_allclose(np.sort(np.ptp(points @ box_axes(points).T, axis=0))[::-1], sides, rtol=0.03)
+
+
+@pytest.mark.parametrize("shuffled", [False, True])
+def test_neighbours_steady_a_thin_object_only_along_a_path(shuffled):
+    rng, poses = np.random.default_rng(0), turning(np.linspace(0, 1, 41))
+    poses, xyz = rng.permutation(poses) if shuffled else poses, rng.uniform(-1, 1, (60, 3)) * [0.02, 0.5, 0.02]
+    local = transform(xyz, poses)
+    rays = local[..., :2] / local[..., 2:] + rng.normal(0, 0.5 / FOCAL, (41, 60, 2))
+    free = {i: measured(poses[i], xyz, rays[i], np.full(60, FOCAL / 0.5)) for i in range(41) if i % 5}
+    found = steadied({i: poses[i] for i in range(0, 41, 5)}, free)
+    before, after = (
+        Rotation.from_matrix([pose[:, :3] @ poses[i, :, :3].T for i, pose in each.items()]).magnitude().mean()
+        for each in ({i: each.pose for i, each in free.items()}, found)
+    )
+    assert after == pytest.approx(before, rel=0.1) if shuffled else after < before / 3

@@ -96,8 +96,8 @@ class Bundle:
         rays = local[:, :2] / local[:, 2:]
         weights = self.weights / np.sqrt(1 + (self.misfits() / scale) ** 2)
         residuals = (rays - self.seen) * weights[:, None]
-        by_shift = (rotations[:, :2] - rays[..., None] * rotations[:, 2:]) * (weights / local[:, 2])[:, None, None]
-        by_pose = np.concatenate([np.cross(xyz[self.points, None], by_shift), by_shift], 2)
+        by_pose = pose_derivatives(rotations, xyz[self.points], local, weights)
+        by_shift = by_pose[..., 3:]
         by_depth = -np.vecdot(by_shift, (xyz - origins)[self.points, None])  # By the logarithm of its inverse.
         blocks, cameras = [by_pose, -by_pose], (self.cameras, self.hosts[self.points])
         columns = [6 * each[:, None] + np.arange(6) for each in cameras]
@@ -118,15 +118,28 @@ class Bundle:
         reduced = normal - (coupling.T @ diags_array(spread) @ coupling).toarray()
         step = np.linalg.solve(reduced, coupling.T @ (spread * pull) - left.T @ residuals.ravel())
         moves, (a, b) = step[:-2].reshape(-1, 6), step[-2:].clip(-0.3, 0.3)
-        poses = self.poses[..., :3] @ np.dstack([Rotation.from_rotvec(moves[:, :3]).as_matrix(), moves[:, 3:]])
-        poses[..., 3] += self.poses[..., 3]
         inverse_depths = self.inverse_depths * np.exp(-(spread * (pull + coupling @ step)).clip(-0.3, 0.3))
-        return replace(self, poses=poses, inverse_depths=inverse_depths).through(a, b), np.array([a, b])
+        return replace(self, poses=moved(self.poses, moves), inverse_depths=inverse_depths).through(a, b), np.array(
+            [a, b]
+        )
 
     def through(self, a: float, b: float) -> Self:
         """As another lens would have it: see `adjusted`."""
         rays, seen = (each * (1 + a + b * radii(each)) for each in (self.rays, self.seen))
         return replace(self, rays=rays, seen=seen, weights=self.weights / (1 + a))
+
+
+def pose_derivatives(rotations: np.ndarray, xyz: np.ndarray, local: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """(N, 2, 6): how weighted rays change with a step of `moved`. `local` is `xyz` in the cameras."""
+    rays = local[:, :2, None] / local[:, 2:, None]
+    by_shift = (rotations[:, :2] - rays * rotations[:, 2:]) * (weights / local[:, 2])[:, None, None]
+    return np.concatenate([np.cross(xyz[:, None], by_shift), by_shift], 2)
+
+
+def moved(poses: np.ndarray, steps: np.ndarray) -> np.ndarray:
+    """Turn the world under each camera by a rotation vector, and shift it: steps (C, 6)."""
+    motions = np.dstack([Rotation.from_rotvec(steps[:, :3]).as_matrix(), steps[:, 3:]])
+    return poses[..., :3] @ motions + poses * [0, 0, 0, 1]
 
 
 def with_depth(rays: np.ndarray) -> np.ndarray:

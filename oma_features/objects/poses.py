@@ -4,18 +4,17 @@ import copy
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
-from scipy.spatial.transform import Rotation
 
 from oma_features.colmap.cameras import View
 from oma_features.colmap.database import VerifiedPair
 from oma_features.colmap.mapping import Mapper
 from oma_features.geometry.absolute import absolute_pose
 from oma_features.geometry.bundle import Bundle
+from oma_features.geometry.trajectory import between, interpolate, measured, steadied
 from oma_features.geometry.two_view import estimate
 from oma_features.objects.cutouts import Cutout
 from oma_features.objects.keyframes import MIN_MATCHES, KeyframeGraph, Sighting
@@ -32,7 +31,7 @@ DISTORTION_GAIN = 0.98
 MAX_STRAIN = 0.08
 REGROWN_SIGHTINGS = 400  # For each keyframe.
 MAX_DRIFT = 0.15  # Of the angle turned. A loop closure that asks for more has met a look-alike.
-MIN_POSING, MAX_POSING = 40, 300  # The most exact points that pose a frame between keyframes.
+MAX_POSING = 300  # The most exact points that pose a frame between keyframes.
 MAX_GAP = 10  # The most frames in a row whose poses are interpolated.
 
 
@@ -79,6 +78,10 @@ class KeyframeSolver:
         camera.params = [focal, *camera.params[1:3], distortion]
         self.views = {frame: replace(view, camera=camera) for frame, view in self.views.items()}
 
+    def weights(self, seen: Sighting) -> np.ndarray:
+        errors = np.hypot(seen.errors * np.where(seen.aligned, 1, SHARED_ERROR), FLOOR_PX * self.zoom)
+        return self.views[seen.frame].K[0, 0] / errors
+
     def bundle(self, poses: np.ndarray) -> Bundle:
         hosts = np.repeat(np.arange(len(self.keyframes)), np.diff(self.starts))
         rays = [self.views[frame].rays(each.crop.to_image(each.anchors)) for frame, each in self.keyframes.items()]
@@ -87,8 +90,7 @@ class KeyframeSolver:
                 self.starts[self.index[link.host]] + link.rows,
                 np.full(len(link.rows), self.index[link.frame]),
                 self.views[link.frame].rays(link.xy),
-                self.views[link.frame].K[0, 0]
-                / np.hypot(link.errors * np.where(link.aligned, 1, SHARED_ERROR), FLOOR_PX * self.zoom),
+                self.weights(link),
             )
             for link in self.links
         ]
@@ -184,13 +186,6 @@ def angles_deg(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return np.degrees(np.arccos((((first * second).sum((-2, -1)) - 1) / 2).clip(-1, 1)))
 
 
-def between(poses: np.ndarray, frames: Sequence[int], frame: int) -> np.ndarray:
-    """The pose at a frame, for an even motion through two poses (2, 3, 4) about the origin."""
-    share, (first, second) = (frame - frames[0]) / (frames[1] - frames[0]), Rotation.from_matrix(poses[..., :3])
-    turn = (second * first.inv()) ** share * first
-    return np.column_stack([turn.as_matrix(), np.array([1 - share, share]) @ poses[..., 3]])
-
-
 def find_poses(graph: KeyframeGraph, views: Mapping[int, View], scratch: Path, seed: int) -> Solution | None:
     """`views` has every frame that shows the object. None if the keyframes give no model."""
     solver = KeyframeSolver(graph, views, seed)
@@ -209,15 +204,17 @@ def find_poses(graph: KeyframeGraph, views: Mapping[int, View], scratch: Path, s
     fits &= np.isfinite(positions[bundle.points, 0])
     sightings = [part_of(link, fits[solver.link_of == i]) for i, link in enumerate(solver.links)]
 
+    others = {}
     for seen in (each for each in graph.sightings if each.frame not in graph.keyframes):
         seen = part_of(seen, np.isfinite(points[seen.host][seen.rows, 0]))
-        seen = part_of(seen, np.argsort(seen.errors)[: max(MIN_POSING, min(MAX_POSING, 3 * len(seen.rows) // 4))])
-        view = solver.views[seen.frame]
-        pose, inliers = resect(view.rays(seen.xy), points[seen.host][seen.rows], view.K[0, 0] / solver.zoom, seed)
+        seen, view = part_of(seen, np.argsort(seen.errors)[:MAX_POSING]), solver.views[seen.frame]
+        rays, xyz = view.rays(seen.xy), points[seen.host][seen.rows]
+        pose, inliers = resect(rays, xyz, view.K[0, 0] / solver.zoom, seed)
         if inliers.any():
-            poses[seen.frame] = pose
+            others[seen.frame] = measured(pose, xyz, rays, solver.weights(seen))
             sightings.append(part_of(seen, inliers))
-    filled = interpolate(poses, views.keys() - poses.keys())
+    poses |= steadied(poses, others)
+    filled = interpolate(poses, views.keys() - poses.keys(), MAX_GAP)
     placed = {frame: each for frame, each in points.items() if frame in poses}
     sightings = [each for each in sightings if len(each.rows)]
     return Solution(solver.views, dict(sorted((poses | filled).items())), set(filled), placed, sightings, agreement)
@@ -278,13 +275,3 @@ def numbered(
         matches[min(i, j), max(i, j)].append(rows if i < j else rows[:, ::-1])
         keypoints[j] = np.vstack([keypoints[j], seen.xy])
     return keypoints, {pair: np.vstack(rows) for pair, rows in matches.items()}
-
-
-def interpolate(poses: Mapping[int, np.ndarray], missing: set[int]) -> dict[int, np.ndarray]:
-    """Poses for the frames in short gaps."""
-    known, filled = sorted(poses), {}
-    for before, after in pairwise(known):
-        if after - before <= MAX_GAP + 1:
-            for frame in missing.intersection(range(before, after)):
-                filled[frame] = between(np.stack([poses[before], poses[after]]), (before, after), frame)
-    return filled
