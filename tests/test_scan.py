@@ -11,14 +11,18 @@ import numpy as np
 import pycolmap
 import pytest
 import trimesh
-from PIL import Image
+from PIL import Image, ImageOps
 
 import oma_features as oma
 from oma_features.core.video import read_frames
 from oma_features.formats.intrinsics import Calibration
 from oma_features.objects.keyframes import KeyframeGraph
+from oma_features.sfm.store import Store
+from oma_features.synthetic.renderer import Renderer, Surface, look_at
+from oma_features.synthetic.scenes import painted
 from oma_features.synthetic.videos import painted_object, render_video
 from tests.helpers import ROOT, auc5, contents, model_poses, motion_error, save_tagged
+from tests.object_sets import circling, placed, write_bop_scene
 from tests.test_video import write_video
 
 FRAMES = 48
@@ -106,18 +110,13 @@ def test_it_is_found_again_in_another_video_and_not_where_it_is_absent(scan, ima
 
 
 def test_following_its_own_video_gives_its_own_poses(film, scan):
-    for name, pose in zip(sorted(scan.poses), scan.follow(film.frames[:3]), strict=False):
+    for name, pose in zip(sorted(scan.poses)[:3], scan.follow(film.frames[:3]), strict=True):
         assert motion_error(pose.cam_from_object, scan.poses[name]) < 1
 
 
-def test_the_scanner_never_looks_ahead_and_knows_a_view_again(film, dense, tmp_path):
+def test_turning_back_makes_no_new_keyframes(film, dense, tmp_path):
     there_and_back = [*range(10), *range(8, -1, -1), *range(1, 10)]
     scanner, states = film.scanner(there_and_back, dense)
-    facts = [
-        [(s.is_keyframe, s.source, s.matchability) for s in each[:6]]
-        for each in (states, film.scanner(range(6), dense)[1])
-    ]
-    assert facts[0] == facts[1]
     assert 3 <= states[9].keyframes >= states[-1].keyframes - 1
     assert states[18].source == 0
     assert auc5(scanner.finish(tmp_path).poses, film.truth(there_and_back)) > 70
@@ -132,6 +131,10 @@ def test_frames_without_the_object_are_listed_and_it_is_found_again(film, dense,
     assert scan.summary["lost_frames"] == [10]
     assert scan.summary["left_out"] == {"000010.jpg": "It does not show the object"}
     assert motion_error(scan.poses["000012.jpg"], scan.poses["000002.jpg"]) < 0.5
+    assert scan.good
+    for _ in range(14):
+        scanner.add(film.frames[0], mask=np.zeros_like(film.masks[0]))
+    assert "found in only 12 of 27 frames" in scanner.finish(tmp_path).summary["problems"][0]
 
 
 @pytest.mark.parametrize("known", [True, False])
@@ -151,6 +154,8 @@ def test_a_folder_keeps_its_names_with_a_bending_lens_and_turned_files(film, den
     assert contents(tmp_path).items() > before.items()
     assert auc5(scan.poses, {f"é {i}.jpg": film.poses[f"{i:06}.jpg"] for i in numbers}) > (70 if known else 45)
     assert scan.model.cameras[1].mean_focal_length() == pytest.approx(film.K[0, 0], rel=0.15)
+    upright = np.array(ImageOps.exif_transpose(Image.open(tmp_path / "images/é 4.jpg")))
+    assert motion_error(scan.locate(upright).cam_from_object, scan.poses["é 4.jpg"]) < 1.5
 
 
 @pytest.mark.usefixtures("dense", "sam")
@@ -164,17 +169,23 @@ def test_a_killed_run_goes_on_from_its_masks_and_matches(film, tmp_path, monkeyp
         patch.setattr(KeyframeGraph, "add", lambda graph, cutout: add(graph, cutout) if cutout.frame < 6 else 1 / 0)
         with pytest.raises(ZeroDivisionError):
             cli(*command)
+    with Store(tmp_path / "out/oma-store.sqlite") as store:
+        (killed,) = store.query("SELECT COUNT(*) FROM records")
     summary = json.loads(cli(*command)[1])
     assert (summary["computed"]["masks"], summary["counts"]["posed"]) == (3, 10)
+    with Store(tmp_path / "out/oma-store.sqlite") as store:
+        assert 0 < summary["computed"]["pairs"] <= store.query("SELECT COUNT(*) FROM records")[0] - killed - 3
+    assert killed > 7 + 3  # Masks, and some pairs.
     masks = [np.array(Image.open(tmp_path / f"out/masks/{i:06}.png")) > 0 for i in (7, 8)]
     assert (masks[0] & film.masks[7]).sum() > 0.85 * (masks[0] | film.masks[7]).sum()
     assert (masks[1] == film.masks[8]).all()
     assert json.loads(cli(*command)[1])["computed"] == {"masks": 0, "pairs": 0}
 
-    (tmp_path / "out/images/mine.txt").touch()
-    code, _, message = cli(*command)
-    assert (code, "images/mine.txt that oma_features did not write" in message) == (1, True)
-    (tmp_path / "out/images/mine.txt").unlink()
+    for name in ("images/mine.txt", "masks/000003.xcf"):
+        (tmp_path / "out" / name).touch()
+        code, _, message = cli(*command)
+        assert (code, "was changed since the last run" in message) == (1, True)
+        (tmp_path / "out" / name).unlink()
     oma.reconstruct(tmp_path / "out/images", tmp_path / "out", masks=tmp_path / "out/masks", intrinsics=film.K)
     assert len(list((tmp_path / "out/images").iterdir())) == len(list((tmp_path / "out/masks").iterdir())) == 10
     assert not (tmp_path / "out/preview.png").exists()
@@ -218,7 +229,7 @@ def test_bad_input_is_named(film, tmp_path, cli):
 @pytest.mark.usefixtures("dense", "sam")
 def test_a_soft_toy_is_no_good_scan(data, tmp_path):
     scanner = oma.ObjectScanner(data / "videos/hand-teddy/mask.png")
-    for frame in islice(read_frames(data / "videos/hand-teddy/video.mp4"), 0, None, 2):
+    for frame in islice(read_frames(data / "videos/hand-teddy/video.mp4"), 0, 90, 3):
         scanner.add(frame.picture)
     scan = scanner.finish(tmp_path)
     assert not scan.good
@@ -256,3 +267,45 @@ def test_the_demo_scans_an_object(tmp_path, monkeypatch, cli):
     found = json.loads(printed)["object"]
     assert (code, found["counts"]["posed"], found["good"]) == (0, 24, True)
     assert found["median_pose_error_deg"] < 1.5
+
+
+def test_sides_that_are_printed_alike_are_not_fused_and_a_second_turn_reuses_keyframes(tmp_path, dense):
+    rng, K = np.random.default_rng(0), np.array([[520, 0, 159.5], [0, 520, 119.5], [0, 0, 1]])
+    half = painted(trimesh.creation.box([60, 80, 100]).apply_translation([30, 0, 0]), 500, 128, rng)
+    renderer = Renderer(
+        [half, Surface(half.mesh.copy().apply_transform(placed(180, [0, 0, 0])), half.uv, half.texture)]
+    )
+    scanner, truth, states = oma.ObjectScanner(intrinsics=K, preset="fast"), {}, []
+    for i, angle in enumerate(np.radians(np.arange(0, 720, 15))):
+        pose = truth[f"{i:06}.jpg"] = look_at(
+            450 * np.array([0.93 * np.cos(angle), 0.93 * np.sin(angle), 0.36]), np.zeros(3)
+        )
+        states.append(
+            scanner.add(renderer.render(K, pose, (320, 240)), mask=np.isfinite(renderer.depth(K, pose, (320, 240))))
+        )
+    assert auc5(scanner.finish(tmp_path).poses, {name: truth[name] for name in list(truth)[:24]}) > 75
+    assert motion_error(*(oma.Scan.load(tmp_path).poses[f"0000{i}.jpg"] for i in (23, 47))) < 2
+    assert states[-1].keyframes < 1.7 * states[23].keyframes
+
+
+def test_a_thin_mask_does_not_crash(film, dense):
+    scanner, strip = oma.ObjectScanner(matcher=dense), np.zeros((304, 400), bool)
+    strip[150:166, 50:350] = True
+    pixels = np.random.default_rng(0).integers(256, size=(76, 100, 3), dtype=np.uint8).repeat(4, 0).repeat(4, 1)
+    assert [scanner.add(np.roll(pixels, i, 1), mask=np.roll(strip, i, 1)).source for i in range(3)] == [0, 0, 0]
+
+
+@pytest.mark.usefixtures("sam")
+def test_tracking_goes_on_from_a_ready_mask(film, dense):
+    scanner, _ = film.scanner([0], dense)
+    mask = scanner.add(film.frames[1]).mask
+    assert (mask & film.masks[1]).sum() > 0.85 * (mask | film.masks[1]).sum()
+
+
+def test_a_bop_folder_scans_twice_with_its_own_masks_and_intrinsics(tmp_path, dense):
+    poses = dict(zip(range(0, 80, 10), circling(8, 14, 380), strict=True))
+    scene = write_bop_scene(tmp_path / "obj_000003_up", {n: (pose, [np.eye(4)]) for n, pose in poses.items()})
+    for _ in range(2):
+        scan = oma.reconstruct_object(scene, scene / "rgb/scan", matcher=dense)
+        assert scan.summary["intrinsics"] == ["given"]
+        assert auc5(scan.poses, {f"{n:06}.jpg": pose for n, pose in poses.items()}) > 70

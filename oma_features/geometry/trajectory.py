@@ -16,6 +16,7 @@ from oma_features.geometry.absolute import transform
 from oma_features.geometry.bundle import moved, pose_derivatives
 
 INDEPENDENT = 0.1  # The share of a frame's points that err independently, in effect.
+MAX_JERK = np.radians(5)  # From frame to frame.
 FIXED = 1e12
 
 
@@ -44,10 +45,10 @@ def steadied(fixed: Mapping[int, np.ndarray], free: Mapping[int, Measured]) -> d
     poses = dict(sorted({**fixed, **{frame: each.pose for frame, each in free.items()}}.items()))
     frames, stack = np.array(list(poses)), np.stack(list(poses.values()))
     middles = np.flatnonzero(frames[2:] - frames[:-2] == 2) + 1
-    if not free or len(middles) < 5:
-        return {frame: poses[frame] for frame in free}
     speeds = Rotation.from_matrix(stack[:-1, :, :3].mT @ stack[1:, :, :3]).as_rotvec()
     jerks = speeds[middles] - speeds[middles - 1]
+    if not free or len(middles) < 5 or np.median(np.linalg.norm(jerks, axis=1)) > MAX_JERK:
+        return {frame: poses[frame] for frame in free}
     usual = np.median(np.abs(np.vecdot(jerks, stack[middles, 2, :3]))) + 1e-6
 
     whole = np.stack([free[frame].information if frame in free else FIXED * np.eye(6) for frame in poses])

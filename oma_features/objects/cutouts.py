@@ -15,6 +15,7 @@ SIDES = (64, 448)  # Of the root of a cutout's area.
 ANCHORED_SIDE = 210  # Anchors are spaced as if the mask had the area of a square of this side.
 GRID_STEPS = 110  # The dense cloud has this many rays along the root of its area.
 REACH_PX = 3.0
+MIN_FLOW_SIDE = 48  # On a strip under 32 pixels high, OpenCV's flow crashes the process.
 FLOW_ERROR_PX = 0.5
 
 
@@ -106,6 +107,7 @@ def flowed(source: Cutout, xy: np.ndarray, affine: np.ndarray, current: Cutout) 
     flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
     drawn = cv2.warpAffine(current.picture.grey, affine, source.picture.size, flags=flags)
     levels = [cv2.convertScaleAbs(grey, alpha=255) for grey in (source.picture.grey, drawn)]
+    levels = [np.pad(each, [(0, max(0, MIN_FLOW_SIDE - side)) for side in each.shape], "edge") for each in levels]
     flow = cv2.DISOpticalFlow.create(cv2.DISOPTICAL_FLOW_PRESET_FAST).calc(levels[0], levels[1], None)  # type: ignore[call-overload]
     x, y = xy.round().astype(int).T
     return (xy + flow[y, x]) @ affine[:, :2].T + affine[:, 2]

@@ -1,13 +1,13 @@
 """Choosing keyframes as the frames come, and linking each frame to the keyframes that it shares points with."""
 
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
 import torch
 
-from oma_features.core.errors import InputError
 from oma_features.objects.cutouts import Cutout, carry, change_of_view, track
 from oma_features.sfm.store import Arrays, Store, key_of
 from oma_features.zoo.dense import DenseMatcher
@@ -18,6 +18,7 @@ MIN_MATCHABILITY = 0.5
 MIN_ALIGNED_SHARE, MIN_ALIGNED = 0.4, 30
 MIN_MATCHES = 15
 MAX_CARRIED = 3  # Frames in a row.
+MIN_REPEATS = 3
 MAX_KEYFRAMES = 600
 
 
@@ -54,10 +55,18 @@ class KeyframeGraph:
         self.parents: dict[int, int] = {}  # The source that each keyframe had.
         self.sightings: list[Sighting] = []
         self.linked: set[frozenset[int]] = set()
+        self.joined: dict[int, set[int]] = defaultdict(set)  # By links that are known to be true.
+        self.closed_loops: Callable[[KeyframeGraph], Iterable[tuple[int, int]]] = lambda _: ()
+        self.repeats, self.patience = 0, MIN_REPEATS  # When the first reaches the second, the loops are checked.
         self.source: Cutout | None = None
         self.last: tuple[Cutout, Followed] | None = None  # The latest frame, and the source's anchors in it.
         self.measured = self.last  # Likewise, the latest that was matched to the source itself.
         self.computed = 0  # The pairs that the store did not have.
+
+    @property
+    def full(self) -> bool:
+        """Views that no keyframe shows are then left out."""
+        return len(self.keyframes) == MAX_KEYFRAMES
 
     def add(self, cutout: Cutout) -> float:
         """Link a frame to a source, or make it a keyframe. Returns its matchability: the share of anchors found."""
@@ -75,15 +84,39 @@ class KeyframeGraph:
         if (matchability >= MIN_MATCHABILITY or self.every) and self.near(source, cutout, found):
             return self.attach(source, cutout, found, matchability)
 
-        recent = self.lineage(source.frame, 2)
-        alike = self.most_alike(cutout, without=recent)
-        for other in [] if self.every else [self.keyframes[frame] for frame in (*recent[1:], *alike[:1])]:
-            # Only patches tell a side that was seen before from one that merely looks like it.
-            if self.confirmed(other, again := self.follow(other, cutout)) and self.near(other, cutout, again):
-                self.link(other, source, loop=True)
-                return self.attach(other, cutout, again, len(again.rows) / len(other.anchors))
+        if not self.every and (other := self.seen_before(source, cutout, lost=len(found.rows) < MIN_MATCHES)):
+            self.link(other, source, loop=False)
+            again = self.follow(other, cutout)
+            return self.attach(other, cutout, again, len(again.rows) / len(other.anchors))
         self.promote(cutout)
+        if self.repeats >= self.patience:
+            self.patience = self.repeats + MIN_REPEATS if self.join(self.closed_loops(self)) else 2 * self.patience
         return matchability
+
+    def seen_before(self, source: Cutout, cutout: Cutout, lost: bool) -> Cutout | None:
+        """An earlier keyframe that can be the source.
+
+        Two sides of a carton may be printed alike. Unless the source is lost, the video is therefore only followed to
+        keyframes close to it, and a far one just counts as a repeat, until the poses have shown that the loop is true.
+        """
+        recent = self.lineage(source.frame, 2)
+        nearby = {far for near in {source.frame, *self.joined[source.frame]} for far in self.joined[near]}
+        alike = self.most_alike(cutout, without=recent)
+        for frame in dict.fromkeys([*recent[1:], *[each for each in alike[:3] if each in nearby][:1], *alike[:1]]):
+            found = self.follow(other := self.keyframes[frame], cutout)
+            if self.confirmed(other, found) and self.near(other, cutout, found):
+                if lost or frame in nearby:
+                    return other
+                self.repeats += 1
+        return None
+
+    def join(self, pairs: Iterable[tuple[int, int]]) -> bool:
+        """Note that these keyframes truly are neighbours. Returns whether that is news."""
+        news = [(first, second) for first, second in pairs if second not in self.joined[first]]
+        for first, second in news:
+            self.joined[first].add(second)
+            self.joined[second].add(first)
+        return bool(news)
 
     def carried(self, cutout: Cutout) -> Followed | None:
         """The last measured frame's points, if the view has hardly changed since."""
@@ -117,11 +150,8 @@ class KeyframeGraph:
 
     def promote(self, cutout: Cutout) -> None:
         """Make a keyframe, linked to the two that it descends from and to the one that looks most like it."""
-        if len(self.keyframes) == MAX_KEYFRAMES:
-            raise InputError(
-                f"By frame {cutout.frame} the video has {MAX_KEYFRAMES} different views, the most that a scan takes: "
-                "cut it shorter, and check that the object is rigid"
-            )
+        if self.full:
+            return
         if self.source is not None:
             self.parents[cutout.frame] = self.source.frame
             recent = self.lineage(self.source.frame, 4)
@@ -134,7 +164,7 @@ class KeyframeGraph:
 
     def close(self) -> None:
         """The last frame may show a side that no keyframe does."""
-        if self.last is not None and (cutout := self.last[0]).frame not in self.keyframes:
+        if self.last is not None and (cutout := self.last[0]).frame not in self.keyframes and not self.full:
             starts = self.keyframes[self.sightings[-1].host].anchors[self.last[1].rows]
             if change_of_view(starts, self.last[1].ends) > self.max_change / 2:
                 self.sightings.pop()
@@ -149,6 +179,7 @@ class KeyframeGraph:
             both = [(a, b, self.follow(a, b)) for a, b in ((first, second), (second, first))]
             if min(len(found.rows) for *_, found in both) >= MIN_MATCHES:
                 self.sightings += [Sighting.of(*each, loop) for each in both]
+                self.join([] if loop else [(first.frame, second.frame)])
 
     def most_alike(self, cutout: Cutout, without: Iterable[int]) -> list[int]:
         own, frames = self.gist(cutout), sorted(self.gists.keys() - without)

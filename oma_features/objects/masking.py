@@ -26,19 +26,25 @@ class StoredMasks:
         self.key = key_of("masks", REVISION, named.name if named else self.tracker.model.fingerprint())
         self.first: Picture | None = None  # The first prompted frame, with its mask.
         self.missed: Picture | None = None  # The latest one with a mask that the tracker has not seen.
-        self.computed = 0
+        self.computed, self.used = 0, False
 
     @cached_property
     def tracker(self) -> MaskTracker:
         return MaskTracker(*self.choice)
+
+    def given(self, picture: Picture) -> None:
+        """Take note of a frame with a ready mask, from which tracking may have to go on."""
+        assert picture.mask is not None
+        self.key = key_of(self.key, digest(picture.pixels), digest(picture.mask))
+        self.first, self.missed = self.first or picture, picture
 
     def add(self, picture: Picture, prompt: Prompt | None) -> np.ndarray:
         parts = [picture.pixels]
         if prompt is not None:
             mask = prompt.read_mask(picture.size)
             parts += prompt.points(picture.size) if mask is None else [mask]
-        self.key = key_of(self.key, *(hashlib.sha256(np.ascontiguousarray(part).data).hexdigest() for part in parts))
-        stored = self.key in self.store
+        self.key = key_of(self.key, *map(digest, parts))
+        stored, self.used = self.key in self.store, True
 
         def track() -> Arrays:
             for earlier in dict.fromkeys([self.first, self.missed] if self.missed else []):
@@ -52,3 +58,7 @@ class StoredMasks:
             masked = Picture(picture.pixels, picture.size, found)
             self.first, self.missed = self.first or masked, masked if stored else None
         return found
+
+
+def digest(array: np.ndarray) -> str:
+    return hashlib.sha256(np.ascontiguousarray(array).data).hexdigest()

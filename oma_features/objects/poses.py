@@ -5,6 +5,8 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
 
 import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
@@ -29,9 +31,11 @@ MAPPED_ANCHORS = 100  # Of each link. COLMAP only has to get the poses roughly r
 MAX_MISFIT = 4.0
 DISTORTION_GAIN = 0.98
 MAX_STRAIN = 0.08
+MAX_REGROWN = 80  # Keyframes. The time grows faster than their square.
 REGROWN_SIGHTINGS = 400  # For each keyframe.
 MAX_DRIFT = 0.15  # Of the angle turned. A loop closure that asks for more has met a look-alike.
 MAX_POSING = 300  # The most exact points that pose a frame between keyframes.
+MIN_TEXTURE = 0.04
 MAX_GAP = 10  # The most frames in a row whose poses are interpolated.
 
 
@@ -43,6 +47,7 @@ class Solution:
     points: dict[int, np.ndarray]  # For each posed keyframe, its anchors in space; NaN for those that were not placed.
     sightings: list[Sighting]  # What agrees with all that.
     agreement: float  # The share of the matches between keyframes that does.
+    texture: float  # The share that aligned patches confirm.
 
 
 class KeyframeSolver:
@@ -55,13 +60,21 @@ class KeyframeSolver:
         self.zoom = float(np.median([cutout.crop.zoom.mean() for cutout in self.keyframes.values()]))
         self.free = any(view.source != "given" for view in views.values())
 
-    def first_poses(self, scratch: Path) -> np.ndarray | None:
+    def by_link(self, values: np.ndarray) -> list[np.ndarray]:
+        return np.split(values, np.cumsum([len(link.rows) for link in self.links])[:-1])
+
+    def first_poses(self) -> np.ndarray | None:
         """COLMAP's incremental mapper, without the loop closures, since none has been checked yet."""
         views = [self.views[frame] for frame in self.keyframes]
         tracks = star_tracks(self.keyframes, thinned(trusted(self.links)), self.views, self.zoom, self.seed)
         mapper = Mapper("incremental", not self.free, self.zoom, 1, self.seed, lenient=True)
-        database = scratch / "keyframes.db"
-        models = map_tracks(tracks, views, mapper, database, linked=0, guessed_sharing=False, progress=False).models
+        with TemporaryDirectory() as scratch:
+            options: dict[str, Any] = {"linked": 0, "guessed_sharing": False, "progress": False}
+            models = (
+                map_tracks(tracks, views, mapper, Path(scratch, "keyframes.db"), **options).models
+                if tracks.pairs
+                else []
+            )
         if not models:
             return None
         poses = np.full((len(views), 3, 4), np.nan)
@@ -99,9 +112,10 @@ class KeyframeSolver:
 
     def solve(self, poses: np.ndarray) -> Bundle:
         """Adjust, mend what COLMAP left out or got wrong, close the loops that fit, and adjust again."""
-        used = np.isin(self.link_of, [self.links.index(link) for link in trusted(self.links)])
+        followed = set(trusted(self.links))
+        used = np.array([link in followed for link in self.links])[self.link_of]
         bundle = self.settled(poses, used, 3.0)
-        if (strains := self.strains(bundle.only(used))).max() > MAX_STRAIN:
+        if (strains := self.strains(bundle.only(used))).max() > MAX_STRAIN and len(poses) <= MAX_REGROWN:
             other = self.settled(self.regrown(bundle, used, strains), used, 3.0)
             bundle = min(bundle, other, key=lambda each: each.only(used).cost(3.0))
         closing = self.closing(bundle, ~used)
@@ -109,7 +123,7 @@ class KeyframeSolver:
             bundle = bundle.only(closing | (used & (bundle.misfits() < MAX_MISFIT))).adjusted(1e3, 10)[0]
         used |= np.isin(self.link_of, self.link_of[closing])
         if self.free:
-            bundle = self.calibrated(bundle, used)
+            bundle = self.calibrated(bundle.poses, used)
         bundle = self.settled(bundle.poses, used, 1.0)
         return replace(bundle, weights=bundle.weights * np.where(used, 1, np.nan))
 
@@ -154,9 +168,9 @@ class KeyframeSolver:
         bundle = whole.only(used).triangulated()[0].adjusted(scale, 8)[0]
         return replace(whole, poses=bundle.poses, inverse_depths=bundle.inverse_depths)
 
-    def calibrated(self, bundle: Bundle, used: np.ndarray) -> Bundle:
+    def calibrated(self, poses: np.ndarray, used: np.ndarray) -> Bundle:
         """Find the focal length, and a distortion if that clearly fits better: mid-frame, it would soak up any bias."""
-        start = bundle.only(used).triangulated()[0]
+        start = self.bundle(poses).only(used).triangulated()[0]
         plain, bent = (start.adjusted(1.0, 12, lens_terms=terms) for terms in (1, 2))
         cost, bent_cost = (found.through(*lens).cost(1.0) for found, lens in (plain, bent))
         bundle, (a, b) = bent if bent_cost < DISTORTION_GAIN * cost else plain
@@ -186,10 +200,21 @@ def angles_deg(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return np.degrees(np.arccos((((first * second).sum((-2, -1)) - 1) / 2).clip(-1, 1)))
 
 
-def find_poses(graph: KeyframeGraph, views: Mapping[int, View], scratch: Path, seed: int) -> Solution | None:
+def closed_loops(graph: KeyframeGraph, views: Mapping[int, View], seed: int) -> list[tuple[int, int]]:
+    """The loop closures so far that the poses bear out."""
+    solver = KeyframeSolver(graph, views, seed)
+    if (start := solver.first_poses()) is None:
+        return []
+    fits = solver.by_link(solver.solve(start).misfits() < MAX_MISFIT)
+    return [
+        (link.host, link.frame) for link, fit in zip(solver.links, fits, strict=True) if link.loop and fit.mean() > 0.8
+    ]
+
+
+def find_poses(graph: KeyframeGraph, views: Mapping[int, View], seed: int) -> Solution | None:
     """`views` has every frame that shows the object. None if the keyframes give no model."""
     solver = KeyframeSolver(graph, views, seed)
-    if not solver.links or (start := solver.first_poses(scratch)) is None:
+    if (start := solver.first_poses()) is None:
         return None
     bundle = solver.solve(start)
     misfits, positions = bundle.misfits(), bundle.positions()
@@ -199,10 +224,11 @@ def find_poses(graph: KeyframeGraph, views: Mapping[int, View], scratch: Path, s
     points = {frame: positions[solver.starts[i] : solver.starts[i + 1]] for frame, i in solver.index.items()}
     judged, agreement = np.isfinite(misfits), 0.0
     aligned = np.concatenate([link.aligned for link in solver.links]) & judged
+    texture = float(aligned.sum() / max(1, judged.sum()))
     if judged.any():  # Aligned patches are the sharper test, unless they are so few that highlights made them.
-        agreement = float(fits[aligned if aligned.sum() > 0.05 * judged.sum() else judged].mean())
+        agreement = float(fits[aligned if texture >= MIN_TEXTURE else judged].mean())
     fits &= np.isfinite(positions[bundle.points, 0])
-    sightings = [part_of(link, fits[solver.link_of == i]) for i, link in enumerate(solver.links)]
+    sightings = list(map(part_of, solver.links, solver.by_link(fits)))
 
     others = {}
     for seen in (each for each in graph.sightings if each.frame not in graph.keyframes):
@@ -217,7 +243,9 @@ def find_poses(graph: KeyframeGraph, views: Mapping[int, View], scratch: Path, s
     filled = interpolate(poses, views.keys() - poses.keys(), MAX_GAP)
     placed = {frame: each for frame, each in points.items() if frame in poses}
     sightings = [each for each in sightings if len(each.rows)]
-    return Solution(solver.views, dict(sorted((poses | filled).items())), set(filled), placed, sightings, agreement)
+    return Solution(
+        solver.views, dict(sorted((poses | filled).items())), set(filled), placed, sightings, agreement, texture
+    )
 
 
 def resect(rays: np.ndarray, xyz: np.ndarray, focal: float, seed: int) -> tuple[np.ndarray, np.ndarray]:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from oma_features.objects.keyframes import KeyframeGraph
-from oma_features.objects.poses import Solution
+from oma_features.objects.poses import MIN_TEXTURE, Solution
 
 MIN_TURN_DEG = 10.0
 MIN_AGREEMENT = 0.95
@@ -35,13 +35,27 @@ def explain_failure(name: str, frames: int, lost: int, graph: KeyframeGraph, sol
     return f"No scan from {name}: {frames} frames, {lost} without the object, {len(graph.keyframes)} keyframes. {cause}"
 
 
-def problems_of(solution: Solution) -> list[str]:
+def problems_of(solution: Solution, graph: KeyframeGraph, frames: int) -> list[str]:
     problems, measured = [], len(solution.poses) - len(solution.interpolated)
     if solution.agreement < MIN_AGREEMENT:
+        given = any(view.source == "given" for view in solution.views.values())
         problems.append(
-            f"Only {solution.agreement:.0%} of the matches fit one rigid shape, so the object bends, the masks "
-            "take in something that moves, or the poses are wrong. Scan a rigid object, and look through the masks."
+            f"Only {solution.agreement:.0%} of the matches fit one rigid shape, so the object bends, the masks take in "
+            f"something that moves, or the {'intrinsics or ' * given}poses are wrong. Scan a rigid object, and look "
+            "through the masks."
         )
+    if solution.texture < MIN_TEXTURE:
+        problems.append(
+            "The object is too plain for patches to confirm its matches, so the poses may be several degrees off and "
+            "the cloud rough. Stick a few patterned labels on it."
+        )
+    if (since := frames - min(solution.views)) > 2 * len(solution.views):
+        problems.append(
+            f"The object was found in only {len(solution.views)} of {since} frames. If the others show it, point it "
+            "out again in one of them."
+        )
+    if graph.full:
+        problems.append(f"The scan reached its limit of {len(graph.keyframes)} keyframes. Cut the video shorter.")
     if measured < MIN_POSED * len(solution.views):
         problems.append(
             f"Only {measured} of the {len(solution.views)} frames that show the object have a measured pose. "

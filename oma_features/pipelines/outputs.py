@@ -1,5 +1,6 @@
 """The output folder of a reconstruction. New results are staged, and replace the old only once they are whole."""
 
+import hashlib
 import json
 import logging
 import shutil
@@ -11,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from oma_features.core.errors import InputError
-from oma_features.core.files import PathLike, exclusive, walk
+from oma_features.core.files import PathLike, exclusive, sha256, walk
 
 if TYPE_CHECKING:
     from oma_features.colmap.results import Pose
@@ -48,18 +49,27 @@ def pose_records(poses: Mapping[str, "Pose"]) -> dict[str, Any]:
 
 
 def check_output(out: Path, extras: Sequence[str] = ()) -> None:
-    """Refuse a folder in which we would replace another program's results, or files that the user put among ours."""
+    """Refuse a folder in which we would replace another program's results, or ours that the user has changed."""
     summary = summary_in(out)
     others = [name for name in (*RESULTS, *extras) if not summary or name not in (*RESULTS, *summary.get("files", ()))]
     present = [name for name in others if (out / name).exists()]
     present = [name for name in present if not (out / name).is_dir() or any((out / name).iterdir())]
-    frames = {Path(name).with_suffix("") for name in summary.get("frames", ())}
-    for folder in (out / name for name in extras if name not in others and (out / name).is_dir()):
-        files = (parent / name for parent, _, names in walk(folder) for name in names)
-        present += [str(f.relative_to(out)) for f in files if f.relative_to(folder).with_suffix("") not in frames][:3]
     if present:
         raise InputError(f"{out} holds {', '.join(present)} that oma_features did not write: give another --out")
+    for name, digest in summary.get("files", {}).items():
+        replaced = name in extras or not (out / name).is_dir()
+        if replaced and (out / name).exists() and digest_of(out / name) != digest:
+            keep = f"give --masks {out / name} to use them, " * (name == "masks")
+            raise InputError(
+                f"{out / name} was changed since the last run wrote it: {keep}move it away, or give another --out"
+            )
     report_path(out)
+
+
+def digest_of(path: Path) -> str:
+    """Of a file, or of the names and content of a folder's files."""
+    files = sorted(parent / name for parent, _, names in walk(path) for name in names) if path.is_dir() else [path]
+    return hashlib.sha256(json.dumps([(str(f.relative_to(path)), sha256(f)) for f in files]).encode()).hexdigest()
 
 
 def report_path(out: Path) -> Path:

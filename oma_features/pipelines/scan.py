@@ -18,6 +18,7 @@ from oma_features.core.devices import using_threads
 from oma_features.core.errors import InputError
 from oma_features.core.files import PathLike
 from oma_features.core.images import SUFFIXES, ImageLike, MaskLike, Picture, load_picture
+from oma_features.core.orientation import stored_size
 from oma_features.core.photos import Lens, Photo, list_images, read_photo
 from oma_features.core.video import VideoLike, read_frames
 from oma_features.formats.checks import read_json
@@ -110,12 +111,15 @@ class Scan:
             camera = next(iter(self.model.cameras.values()))
         if view.source != "estimated":
             return view
-        if (camera.width, camera.height) != photo.stored_size:
+        size = camera.width, camera.height
+        if photo.orientation == 1 and stored_size(photo.size, self.summary["orientation"]) == size:
+            photo = replace(photo, orientation=self.summary["orientation"])  # An upright copy of such a frame.
+        if photo.stored_size != size:
             raise InputError(
                 f"The picture is {photo.size[0]}×{photo.size[1]}, not of the scan's size, and does not state its focal "
                 "length: give --intrinsics"
             )
-        return replace(view, camera=copy.copy(camera))
+        return replace(view, photo=photo, camera=copy.copy(camera))
 
     def __repr__(self) -> str:
         counts, verdict = self.summary["counts"], "" if self.good else ", not good"

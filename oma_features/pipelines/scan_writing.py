@@ -4,7 +4,6 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -17,6 +16,7 @@ from oma_features.colmap.building import write_mesh
 from oma_features.colmap.cameras import Intrinsics, View, make_views
 from oma_features.colmap.database import write_database
 from oma_features.colmap.existing import open_to_older
+from oma_features.colmap.native import quiet_colmap
 from oma_features.core.errors import InputError, ReconstructionError
 from oma_features.core.files import write_json
 from oma_features.core.photos import Photo
@@ -27,8 +27,8 @@ from oma_features.objects.keyframes import KeyframeGraph
 from oma_features.objects.model import colmap_model
 from oma_features.objects.poses import find_poses
 from oma_features.objects.references import REFERENCES, write_references
-from oma_features.objects.verdict import explain_failure, problems_of, too_little_motion
-from oma_features.pipelines.outputs import EXTRAS, FORMAT_VERSION, GENERATOR, Stopwatch, pose_records
+from oma_features.objects.verdict import explain_failure, problems_of, too_little_motion, turn_deg
+from oma_features.pipelines.outputs import EXTRAS, FORMAT_VERSION, GENERATOR, Stopwatch, digest_of, pose_records
 from oma_features.viz.report.page import write_report
 from oma_features.viz.turntable import turntable
 
@@ -44,6 +44,16 @@ class Footage:
     photos: list[Photo] = field(default_factory=list)
     times: list[float | None] = field(default_factory=list)
     lost: list[int] = field(default_factory=list)
+
+    def check(self, photo: Photo) -> None:
+        """Better to hear now than at the end that a frame has no camera."""
+        if self.photos and (photo.stored_size == self.photos[0].stored_size or self.stated):
+            return
+        if self.photos and self.intrinsics is None:
+            sizes = f"{photo.stored_size} pixels, but the first as {self.photos[0].stored_size}"
+            raise InputError(f"Frame {len(self.photos)} is stored as {sizes}: give frames of one camera, held one way")
+        with quiet_colmap():
+            make_views([*self.photos[:1], photo], self.intrinsics)
 
     def views(self) -> dict[int, View]:
         """For the frames that show the object."""
@@ -75,8 +85,7 @@ def write_scan(
         raise ReconstructionError(f"{name} shows the object in none of its {len(names)} frames: check the masks")
     graph.close()
     watch.lap("match")
-    with TemporaryDirectory() as scratch:
-        solution = find_poses(graph, footage.views(), Path(scratch), settings["seed"])
+    solution = find_poses(graph, footage.views(), settings["seed"])
     if solution is None or too_little_motion(solution):
         raise ReconstructionError(explain_failure(name, len(names), len(footage.lost), graph, solution))
     watch.lap("map")
@@ -103,7 +112,7 @@ def write_scan(
 
     unposed = sorted(solution.views.keys() - solution.poses.keys())
     loops = sorted({(seen.host, seen.frame) for seen in solution.sightings if seen.loop and seen.host < seen.frame})
-    problems = problems_of(solution)
+    problems = problems_of(solution, graph, len(names))
     counts = {"frames": len(names), "posed": len(solution.poses), "interpolated": len(solution.interpolated)}
     counts |= {"keyframes": len(graph.keyframes), "loop_closures": len(loops), "points": len(cloud.points)}
     summary = {"generator": GENERATOR, "version": __version__, "format_version": FORMAT_VERSION, "job": "object"}
@@ -111,6 +120,8 @@ def write_scan(
         "good": not problems,
         "problems": problems,
         "agreement": round(solution.agreement, 3),
+        "turn_deg": round(turn_deg(solution), 1),
+        "orientation": footage.photos[0].orientation,
         "extents": extents.tolist(),
         "intrinsics": sorted({view.source for view in views}),
         "counts": counts,
@@ -121,7 +132,7 @@ def write_scan(
         "left_out": {names[frame]: "It does not show the object" for frame in footage.lost}
         | {names[frame]: "It shares too little with the frames that have a pose" for frame in unposed},
         "frames": names,
-        "files": [name for name in EXTRAS if (staging / name).exists()],
+        "files": {name: digest_of(staging / name) for name in EXTRAS if (staging / name).exists()},
         "seconds": watch.record(),
     }
     write_json(staging / "summary.json", summary)

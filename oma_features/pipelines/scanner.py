@@ -4,6 +4,7 @@ import shutil
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from tempfile import mkdtemp
 from typing import Unpack
@@ -11,7 +12,7 @@ from typing import Unpack
 import cv2
 import numpy as np
 
-from oma_features.colmap.cameras import Intrinsics, make_views
+from oma_features.colmap.cameras import Intrinsics
 from oma_features.colmap.native import quiet_colmap
 from oma_features.core.devices import using_threads
 from oma_features.core.errors import InputError
@@ -21,6 +22,7 @@ from oma_features.core.photos import Lens, Photo
 from oma_features.objects.cutouts import Cutout
 from oma_features.objects.keyframes import KeyframeGraph
 from oma_features.objects.masking import StoredMasks
+from oma_features.objects.poses import closed_loops
 from oma_features.objects.prompts import Prompt
 from oma_features.objects.sam2 import SAM2
 from oma_features.pipelines.outputs import Stopwatch, staged
@@ -76,6 +78,7 @@ class ObjectScanner:
         self.masks = StoredMasks(segmenter, self.settings.device, self.settings.weights, store)
         self.graph = KeyframeGraph(matcher, store, MAX_CHANGES[self.settings.preset], keyframe_every)
         self.footage, self.watch = Footage(intrinsics), Stopwatch()
+        self.graph.closed_loops = partial(loops_in, self.footage, self.settings.seed)
         self.writes_masks = True
 
     def add(
@@ -92,31 +95,34 @@ class ObjectScanner:
         photo = frame if isinstance(frame, Photo) else self.frame_photo(picture)
         if number == MAX_FRAMES:
             raise InputError(f"A scan takes at most {MAX_FRAMES} frames: cut the video shorter")
-        if number and picture.size != footage.photos[0].size:
-            raise InputError(f"Frame {number} is {picture.size}, but the first {footage.photos[0].size}: give one size")
-        if not number:
-            with quiet_colmap():  # Better to hear of wrong intrinsics now than at the end.
-                make_views([photo], footage.intrinsics)
+        found = picture.mask if mask is None else load_mask(mask, picture.size)
+        if prompt is not None and found is not None:
+            raise InputError(f"Frame {number} has both a prompt and a ready mask: give one")
+        footage.check(photo)
         prompt = prompt or (None if number else self.first_prompt)
         self.watch.lap("read")
 
         with using_threads(self.settings.threads):
-            found = picture.mask if mask is None else load_mask(mask, picture.size)
-            if found is None and prompt is None and self.masks.first is None:
+            if found is None and (prompt or self.masks.first):
+                found = self.masks.add(picture, prompt)
+            elif found is None:
                 found = np.zeros(picture.size[::-1], bool)
-            found = self.masks.add(picture, prompt) if found is None else found
+            elif found.any():
+                self.masks.given(replace(picture, mask=found))
             self.watch.lap("masks")
             lost = bool(np.count_nonzero(found) < MIN_MASK_PIXELS)
+            footage.photos.append(replace(photo, mask=None))
+            footage.times.append(None if time is None or np.isnan(time) else float(time))
+            footage.lost += [number] * lost
             matchability = 0.0 if lost else self.graph.add(Cutout.of(replace(picture, mask=found), number))
             self.watch.lap("match")
 
         if not isinstance(frame, Photo):
-            write_picture(photo.path, picture.bytes[..., ::-1], [cv2.IMWRITE_JPEG_QUALITY, 95])
+            write_picture(
+                photo.path, cv2.resize(picture.bytes, picture.size)[..., ::-1], [cv2.IMWRITE_JPEG_QUALITY, 95]
+            )
         if self.writes_masks:
             write_picture((self.folder / "masks" / photo.name).with_suffix(".png"), found * np.uint8(255))
-        footage.photos.append(replace(photo, mask=None))
-        footage.times.append(None if time is None or np.isnan(time) else float(time))
-        footage.lost += [number] * lost
         self.watch.lap("read")
         source = None if lost or self.graph.source is None else self.graph.source.frame
         return ScanState(number, found, lost, source == number, source, matchability, len(self.graph.keyframes))
@@ -138,13 +144,18 @@ class ObjectScanner:
 
     def write(self, staging: Path, name: str, mesh: bool, length: float | None, notes: dict[str, str | None]) -> None:
         models = {"matcher": self.graph.matcher.checkpoint}
-        if self.masks.first is not None:
+        if self.masks.used:
             models["segmenter"] = self.masks.checkpoint
         record = self.settings.record_of(models, self.graph.matcher.device, "preset") | notes
         record["settings"] |= {"keyframe_every": self.graph.every, "length": length, "mesh": mesh}
         record["computed"] = {"masks": self.masks.computed, "pairs": self.graph.computed}
         with using_threads(self.settings.threads), quiet_colmap():
             write_scan(staging, name, self.footage, self.graph, record, self.watch)
+
+
+def loops_in(footage: Footage, seed: int, graph: KeyframeGraph) -> list[tuple[int, int]]:
+    with quiet_colmap():
+        return closed_loops(graph, footage.views(), seed)
 
 
 def write_picture(path: Path, pixels: np.ndarray, options: Sequence[int] = ()) -> None:

@@ -1,5 +1,6 @@
 """A video and one mask in, the object's cloud and poses out."""
 
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +12,7 @@ from oma_features.colmap.cameras import Intrinsics
 from oma_features.core.errors import InputError
 from oma_features.core.files import PathLike
 from oma_features.core.images import MaskLike, Picture
-from oma_features.core.photos import Photo, mask_index, read_photo, read_photos, with_mask
+from oma_features.core.photos import Photo, list_images, mask_index, read_photo, read_photos, with_mask
 from oma_features.core.progress import progress_bar
 from oma_features.core.video import expected_frames, read_frames
 from oma_features.formats.object_sets import read_object_set
@@ -35,7 +36,8 @@ class Source:
     intrinsics: Sequence[np.ndarray] = ()
 
     @classmethod
-    def at(cls, path: Path, masks: Path | None) -> "Source":
+    def at(cls, path: Path, masks: Path | None, others: Sequence[Path]) -> "Source":
+        """`others` are files and folders that may lie among the frames, and are none."""
         if not path.is_dir():
             return cls(path)
         if known := read_object_set(path):
@@ -43,7 +45,10 @@ class Source:
                 read_photo(known.images, each.image.relative_to(known.images).as_posix()) for each in known.frames
             ]
             return cls(known.images, photos, [each.mask for each in known.frames], [each.K for each in known.frames])
-        photos, unreadable = read_photos(path, masks)
+        names = [n for n in list_images(path) if not any(map((path / n).resolve().is_relative_to, others))]
+        if not names:
+            raise InputError(f"{path} holds no frames")
+        photos, unreadable = read_photos(path, masks, names)
         if unreadable:
             raise InputError(f"{next(iter(unreadable.values()))}. Replace or remove that frame")
         if clash := len(photos) - len({Path(photo.name).with_suffix("") for photo in photos}):
@@ -83,7 +88,10 @@ def reconstruct_object(
         prompts[0] = Prompt(mask, box, clicks)
     if ready and prompts:
         raise InputError("With ready masks nothing is tracked: leave out either them or the mask, box and clicks")
-    source = Source.at(Path(video), ready)
+    files = [p.mask for p in prompts.values() if isinstance(p, Prompt) and isinstance(p.mask, str | os.PathLike)]
+    source = Source.at(
+        Path(video), ready, [Path(each).resolve() for each in (*files, out / "masks", out / "preview.png")]
+    )
     own_masks = list(source.masks) if not (ready or prompts) else []
     if own_masks and not all(own_masks):
         prompts, own_masks = {i: Prompt(path) for i, path in enumerate(own_masks) if path}, []

@@ -80,6 +80,8 @@ class ObjectPairs:
             )
         training = [path for i, path in enumerate(meshes) if i % 10]
         self.meshes = {True: meshes[::10], False: training if any(map(read_solid, training)) else meshes}
+        if len(meshes) < 10 and len(scenes) < 10:  # Two draws would often show one object.
+            self.unrelated = 0.0
         self.scenes = SceneViews(scenes, self.ranges) if scenes else None
         self.photos: dict[bool, Sequence[np.ndarray]]
         if (folder / "photos").is_dir():
