@@ -45,7 +45,7 @@ class DeDoDe(Extractor):
         super().__init__()
         self.net = feature.DeDoDe("L", "B")
         for part in (self.net.detector, self.net.descriptor):
-            part.decoder.scales = list(part.decoder.scales)  # kornia's view of a dict's keys cannot be copied.
+            part.decoder.scales = list(part.decoder.scales)  # kornia's view of a dict's keys cannot be copied.  # type: ignore[assignment,arg-type]
         if pretrained:
             self.load_default()
 

@@ -60,7 +60,7 @@ class KeyframeGraph:
         self.repeats, self.patience = 0, MIN_REPEATS  # When the first reaches the second, the loops are checked.
         self.source: Cutout | None = None
         self.last: tuple[Cutout, Followed] | None = None  # The latest frame, and the source's anchors in it.
-        self.measured = self.last  # Likewise, the latest that was matched to the source itself.
+        self.measured: tuple[Cutout, Followed] | None = None  # Likewise, of those matched to the source itself.
         self.computed = 0  # The pairs that the store did not have.
 
     @property

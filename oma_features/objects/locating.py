@@ -120,7 +120,7 @@ def drawn_like(
     x, y = np.nan_to_num(outline @ back[:, :2].T + back[:, 2]).round().clip(0, np.array(size) - 1).astype(int).T
     mask = np.zeros(size[::-1], np.uint8)
     mask[y, x] = 1
-    mask = cv2.morphologyEx(mask, cv2.MORPH_CLOSE, np.ones((9, 9), np.uint8))
+    closed = cv2.morphologyEx(mask, cv2.MORPH_CLOSE, np.ones((9, 9), np.uint8))
     allowed = np.ones(picture.size[::-1], np.uint8) if picture.mask is None else picture.mask.view(np.uint8)
-    mask &= cv2.warpAffine(allowed, placing, size, flags=flags)
-    return Picture(cv2.warpAffine(small.pixels, reading, size, flags=flags), size, mask > 0), placing
+    inside = np.logical_and(closed, cv2.warpAffine(allowed, placing, size, flags=flags))
+    return Picture(cv2.warpAffine(small.pixels, reading, size, flags=flags), size, inside), placing

@@ -10,7 +10,8 @@ from oma_features.colmap.database import VerifiedPair
 from oma_features.colmap.mapping import Reconstruction
 from oma_features.geometry.poses import relative_pose
 from oma_features.objects.cutouts import Cutout
-from oma_features.objects.poses import Solution, numbered
+from oma_features.objects.poses import Solution
+from oma_features.objects.tracks import numbered
 
 
 def colmap_model(

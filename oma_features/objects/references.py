@@ -26,7 +26,7 @@ class Reference:
 
 
 def write_references(path: Path, keyframes: Mapping[int, Cutout], solution: Solution) -> None:
-    arrays = {}
+    arrays: dict[str, np.ndarray] = {}
     for frame, xyz in solution.points.items():
         cutout, pose, placed = keyframes[frame], solution.poses[frame], np.isfinite(xyz[:, 0])
         own = {

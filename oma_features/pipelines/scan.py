@@ -147,6 +147,6 @@ def locate_files(
     else:
         found = {f"{i:06}.jpg": pose for i, pose in enumerate(loaded.follow(source, intrinsics, **options))}
     return {
-        name: pose and {"cam_from_object": pose.cam_from_object[:3].tolist(), "inliers": len(pose.points)}
+        name: {"cam_from_object": pose.cam_from_object[:3].tolist(), "inliers": len(pose.points)} if pose else None
         for name, pose in found.items()
     }

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from tempfile import mkdtemp
-from typing import Unpack
+from typing import Any, Unpack
 
 import cv2
 import numpy as np
@@ -142,7 +142,7 @@ class ObjectScanner:
             self.write(staging, "The video", mesh, length, {})
         return Scan.load(out)
 
-    def write(self, staging: Path, name: str, mesh: bool, length: float | None, notes: dict[str, str | None]) -> None:
+    def write(self, staging: Path, name: str, mesh: bool, length: float | None, notes: dict[str, Any]) -> None:
         models = {"matcher": self.graph.matcher.checkpoint}
         if self.masks.used:
             models["segmenter"] = self.masks.checkpoint

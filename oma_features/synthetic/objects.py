@@ -134,6 +134,6 @@ def recorded(image: np.ndarray, rng: Generator) -> np.ndarray:
     """As a camera would give it: softened, exposed differently, noisy and compressed."""
     image = relight(cv2.GaussianBlur(image, (5, 5), rng.uniform(0.4, 0.9)), rng, most=0.5)
     _, file = cv2.imencode(
-        ".jpg", cv2.convertScaleAbs(image, alpha=255), [cv2.IMWRITE_JPEG_QUALITY, rng.integers(55, 98)]
+        ".jpg", cv2.convertScaleAbs(image, alpha=255), [cv2.IMWRITE_JPEG_QUALITY, int(rng.integers(55, 98))]
     )
     return np.multiply(np.asarray(cv2.imdecode(file, cv2.IMREAD_COLOR)), 1 / 255, dtype=np.float32)

@@ -45,7 +45,7 @@ def own_paint(texture: np.ndarray, rng: Generator) -> Paint:
 def new_paint(photos: Sequence[np.ndarray], rng: Generator) -> Paint:
     """A photo, at full contrast or washed out; or a plain colour with a few labels and specks."""
     colour = rng.random(3) ** 1.5 * 0.9 + 0.03 if rng.random() < 0.7 else np.full(3, rng.uniform(0.08, 0.9))
-    photo, shifts = photos[rng.integers(len(photos))], rng.random((6, 2), np.float32)
+    photo, shifts = photos[int(rng.integers(len(photos)))], rng.random((6, 2), np.float32)
     if rng.random() < 0.45:
         contrast = min(1.0, rng.uniform(0.1, 1.6))
         mixing = np.column_stack([contrast * np.eye(3), (1 - contrast) * colour])

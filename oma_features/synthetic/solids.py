@@ -53,7 +53,7 @@ def random_solid(rng: Generator) -> Solid:
         turn = Rotation.random(rng=rng) if rng.random() < 0.4 else Rotation.create_group("O")[rng.integers(24)]
         part.vertices = turn.apply(np.array(part.vertices)) + rng.choice(parts[rng.integers(len(parts))].vertices)
         parts.append(part)
-    return Solid(trimesh.util.concatenate(parts))
+    return Solid(sum(parts[1:], parts[0]))
 
 
 def random_part(rng: Generator) -> trimesh.Trimesh:

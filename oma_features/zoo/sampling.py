@@ -45,8 +45,8 @@ class Field(NamedTuple):
 
     def whole(self) -> np.ndarray:
         """(H, W, 3): the image's flow and certainty."""
-        places = np.dstack(np.indices(self.crop.mask.shape, np.float32)[::-1])
-        flow = self.partner.to_image(np.dstack(self.maps[:2])) - self.crop.to_image(places)
+        places = np.indices(self.crop.mask.shape, np.float32)[::-1].transpose(1, 2, 0)
+        flow = self.partner.to_image(self.maps[:2].transpose(1, 2, 0)) - self.crop.to_image(places)
         return self.crop.pasted(np.dstack([flow, self.maps[2]]), self.picture)
 
 
