@@ -1,5 +1,6 @@
 """The dense matcher and object scans, on the rendered test videos and on real photos."""
 
+import json
 import subprocess
 import sys
 import tempfile
@@ -10,18 +11,28 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import av
 import numpy as np
 import peers
 import poselib
 import pycolmap
 import score
 import torch
-from accuracy import Accuracy, Row
+from accuracy import FOUNTAIN, TEMPLE, Accuracy, Row
 from equivariance import on_line, pairs_of
 
 import oma_features as oma
+from oma_features.core.video import read_frames
 from oma_features.evaluation.truth import read_scenes
 from oma_features.pipelines.settings import OBJECT_MATCHERS
+
+CAPTURED = {"check": True, "capture_output": True, "text": True}
+MEASURED = """
+import atexit, pathlib
+from oma_features.cli.app import main
+atexit.register(lambda: print(pathlib.Path("/proc/self/status").read_text().partition("VmHWM")[2].splitlines()[0]))
+main()
+"""
 
 
 class Unmasked(oma.MaskedDenseMatcher):
@@ -56,6 +67,12 @@ class Objects:
                 "ALIKED + LightGlue": partial(self.stereo, self.peer_stereo),
             },
             "scans": {folder.name: partial(self.scan, folder) for folder in self.videos},
+            "scan-time": {
+                "stock SAM 2.1 tiny, tracking only": self.stock_sam,
+                "`oma object`": partial(self.command, 1),
+                "`oma object`, ten times as long": partial(self.command, 10),
+            },
+            "dense-mapping": {"`--matcher dense`": partial(self.accuracy.over, [FOUNTAIN, TEMPLE], self.mapping, True)},
             "scan-variants": {label: partial(self.variant, options) for label, options in variants.items()},
         }
 
@@ -65,7 +82,7 @@ class Objects:
 
     def tool(self, name: str, *arguments: object) -> str:
         command = [sys.executable, self.accuracy.data.parent / "tools" / name, *map(str, arguments)]
-        return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+        return subprocess.run(command, **CAPTURED).stdout
 
     def true_matches(self) -> Iterator[Any]:
         for video in self.videos:
@@ -139,6 +156,33 @@ class Objects:
         found = self.scanned(video, self.work / video.name, mask=video / "mask.png")
         masks = oma.evaluate_object(video, model=self.work / video.name)
         return shown(found) | {"Mask IoU": f"{masks['mask_iou']:.3f}", "Worst frame": f"{masks['worst_iou']:.2f}"}
+
+    def mapping(self, folder: Path, work: Path) -> tuple[float, float]:
+        masks = folder / "masks" if (folder / "masks").is_dir() else None
+        options = {"intrinsics": folder / "truth", "matcher": "dense", "pairs": "sequential", "progress": False}
+        scene = oma.reconstruct(folder / "images", work, masks=masks, **options)
+        assert not scene.left_out, scene.left_out
+        return score.score(work / "sparse/0", folder / "truth")["auc5"], scene.summary["seconds"]["total"]
+
+    def stock_sam(self) -> Row:
+        return {"Seconds": f"{json.loads(self.tool('stock_sam.py', self.videos[-1]))['seconds']:.0f}"}
+
+    def command(self, times: int) -> Row:
+        """The last video, played forwards and backwards in turn, through the command line."""
+        folder, frames = self.videos[-1], [f.picture.pixels for f in read_frames(self.videos[-1] / "video.mp4")]
+        with tempfile.TemporaryDirectory() as work:
+            with av.open(f"{work}/video.mp4", "w") as file:
+                stream = file.add_stream("libx264", 15, {"crf": "16", "preset": "ultrafast"})
+                stream.height, stream.width = frames[0].shape[:2]
+                for pixels in (pixels for turn in range(times) for pixels in frames[:: (-1) ** turn]):
+                    file.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, "rgb24")))
+                file.mux(stream.encode())
+            given = ["--mask", folder / "mask.png", "--intrinsics", folder / "intrinsics.txt", "--out", f"{work}/out"]
+            start = time.perf_counter()
+            done = subprocess.run([sys.executable, "-c", MEASURED, "object", f"{work}/video.mp4", *given], **CAPTURED)
+            seconds, scan = time.perf_counter() - start, oma.Scan.load(f"{work}/out")
+        counts = {"Posed": len(scan.poses), "Keyframes": len(scan.summary["keyframes"])}
+        return {"Seconds": f"{seconds:.0f}", "Peak memory, GB": f"{int(done.stdout.split()[-2]) / 1e6:.2f}"} | counts
 
     def variant(self, options: dict[str, Any]) -> Row:
         """On the masks that the table of scans tracked, for the hand-held videos."""

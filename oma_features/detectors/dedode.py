@@ -45,7 +45,8 @@ class DeDoDe(Extractor):
         super().__init__()
         self.net = feature.DeDoDe("L", "B")
         for part in (self.net.detector, self.net.descriptor):
-            part.decoder.scales = list(part.decoder.scales)  # kornia's view of a dict's keys cannot be copied.  # type: ignore[assignment,arg-type]
+            decoder: Any = part.decoder
+            decoder.scales = list(decoder.scales)  # kornia's view of a dict's keys cannot be copied.
         if pretrained:
             self.load_default()
 

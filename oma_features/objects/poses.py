@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 import numpy as np
 
@@ -22,9 +21,10 @@ from oma_features.sfm.mapping import map_tracks
 FLOOR_PX = 0.08  # What no patch foresees: light, and a surface that is not flat.
 THRESHOLD_PX = 2.5
 SHARED_ERROR = 2.5  # The network errs alike at neighbouring anchors, so each tells less than an aligned patch does.
-MAX_MISFIT = 4.0
-DISTORTION_GAIN = 0.98
-MAX_STRAIN = 0.08
+
+MAX_MISFIT = 4.0  # In expected errors.
+DISTORTION_GAIN = 0.98  # Of the cost without one.
+MAX_STRAIN = 0.08  # The share of a keyframe's sightings that may exceed that.
 MAX_REGROWN = 80  # Keyframes. The time grows faster than their square.
 REGROWN_SIGHTINGS = 400  # For each keyframe.
 MAX_DRIFT = 0.15  # Of the angle turned. A loop closure that asks for more has met a look-alike.
@@ -62,13 +62,11 @@ class KeyframeSolver:
         views = [self.views[frame] for frame in self.keyframes]
         tracks = star_tracks(self.keyframes, thinned(trusted(self.links)), self.views, self.zoom, self.seed)
         mapper = Mapper("incremental", not self.free, self.zoom, 1, self.seed, lenient=True)
+        if not tracks.pairs:
+            return None
         with TemporaryDirectory() as scratch:
-            options: dict[str, Any] = {"linked": 0, "guessed_sharing": False, "progress": False}
-            models = (
-                map_tracks(tracks, views, mapper, Path(scratch, "keyframes.db"), **options).models
-                if tracks.pairs
-                else []
-            )
+            database = Path(scratch, "keyframes.db")
+            models = map_tracks(tracks, views, mapper, database, linked=0, guessed_sharing=False, progress=False).models
         if not models:
             return None
         poses = np.full((len(views), 3, 4), np.nan)
@@ -132,9 +130,8 @@ class KeyframeSolver:
         A narrow or plain side fits about as well turning the other way, so each also tries going on as before.
         """
         frames, count = list(self.keyframes), len(self.keyframes)
-        thin = bundle.only(
-            used & (np.random.default_rng(self.seed).random(len(used)) < REGROWN_SIGHTINGS * count / used.sum())
-        )
+        share = REGROWN_SIGHTINGS * count / used.sum()
+        thin = bundle.only(used & (np.random.default_rng(self.seed).random(len(used)) < share))
         fitting = np.bincount(thin.cameras, np.sqrt(thin.weights) * (thin.misfits() < MAX_MISFIT), count)
         first = int(np.convolve(fitting * (strains < MAX_STRAIN), np.ones(3), "valid").argmax())
         poses = np.full_like(bundle.poses, np.nan)
@@ -144,10 +141,8 @@ class KeyframeSolver:
             pose, inliers = self.resected(thin, np.flatnonzero(thin.cameras == camera))
             before = [camera - 2 * step, camera - step]
             guesses = [pose] * (len(inliers) > 0)
-            if (
-                np.isfinite(thin.poses[before]).all()
-                and (thin.hosts[thin.points[thin.cameras == camera]] == before[1]).any()
-            ):
+            follows = (thin.hosts[thin.points[thin.cameras == camera]] == before[1]).any()
+            if follows and np.isfinite(thin.poses[before]).all():
                 guesses.append(between(thin.poses[before], [frames[i] for i in before], frames[camera]))
             trials = []
             for guess in guesses:

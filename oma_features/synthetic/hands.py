@@ -18,9 +18,8 @@ def hand(size: int, grip: Generator, rng: Generator) -> np.ndarray:
         limbs.append((np.cumsum(np.vstack([[0.1, across], bones]), 0), grip.uniform(0.06, 0.1)))
     drawn = np.zeros((size, size), np.uint8)
     for joints, width in limbs:
-        cv2.polylines(
-            drawn, [(wrist + scale * joints @ turn.T).astype(np.int32)], False, 1, max(1, round(width * scale))
-        )
+        line = (wrist + scale * joints @ turn.T).astype(np.int32)
+        cv2.polylines(drawn, [line], False, 1, max(1, round(width * scale)))
     return drawn > 0
 
 

@@ -44,9 +44,8 @@ def correlate(own: Tensor, other: Tensor, radius: int) -> Tensor:
     tiles = own.reshape(batch, height // TILE, TILE, width // TILE, TILE, channels).transpose(2, 3)
     padded = F.pad(other, (0, 0, radius, radius, radius, radius))
     starts = torch.arange(batch, device=device)[:, None, None] * padded[0, ..., 0].numel()
-    around = padded.view(-1, channels).index_select(
-        0, (starts + windows(padded.shape[1], padded.shape[2], side, TILE)).flatten()
-    )
+    rows = starts + windows(height + 2 * radius, width + 2 * radius, side, TILE)
+    around = padded.view(-1, channels).index_select(0, rows.flatten())
     products = tiles.reshape(-1, TILE**2, channels) @ around.view(-1, side**2, channels).mT
     wanted = products.gather(2, windows(side, side, 2 * radius + 1, 1).expand(len(products), -1, -1))
     return wanted.view(*tiles.shape[:5], -1).transpose(2, 3).reshape(batch, height, width, -1) / channels
