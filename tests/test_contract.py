@@ -179,10 +179,10 @@ def test_a_batch_equals_one_by_one(extractor, small):
     for together, image, mask in zip(batch, images, masks, strict=True):
         alone = extractor(image[None], mask[None])[0]
         assert len(alone) == len(together)
-        # Sorted, since scores that tie may come in either order.
-        for field in ("keypoints", "scores", "descriptors"):
-            ours, theirs = (getattr(each, field).sort(0).values for each in (together, alone))
-            torch.testing.assert_close(ours, theirs, atol=1e-3, rtol=0)
+        if len(alone):  # Scores that tie may come in either order, or win in place of a neighbour.
+            own, others = (torch.cat([f.keypoints, f.scores[:, None], f.descriptors], 1) for f in (alone, together))
+            nearest = others[torch.cdist(own.double(), others.double()).argmin(1)]
+            assert ((own - nearest).abs().amax(1) < 1e-3).float().mean() >= 0.999
 
 
 def test_sift_has_no_fraction_of_a_pixel_bias(image):

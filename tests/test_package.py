@@ -127,7 +127,7 @@ assert oma.__file__.startswith(sys.argv[1])
 image = cv2.resize(numpy.random.default_rng(0).integers(0, 256, (16, 16, 3), numpy.uint8), (64, 64))
 features = dataclasses.replace(oma.SIFT().extract(image), checkpoint="aliked.n16")
 results = {}
-for family in list(families())[:: int(sys.argv[2])]:
+for family in [name for name in families() if name != "ufm"][:: int(sys.argv[2])]:  # That one is not on PyPI.
     cls = model_class(family)
     with torch.random.fork_rng():
         torch.manual_seed(0)
