@@ -112,6 +112,9 @@ def test_a_prepared_picture_is_encoded_again_only_for_another_mask(dense, image)
     prepared, mask = dense.prepare(image), np.zeros(image.shape[:2], bool)
     mask[100:200, 100:300] = True
     assert dense.prepare(prepared) is prepared
+    closer = dense.prepare(prepared, for_flow=True)
+    assert dense.prepare(closer, for_flow=True) is closer
+    assert closer.crop.mask.size > 2 * prepared.crop.mask.size
     assert dense.prepare(prepared, mask).crop.mask.shape != prepared.crop.mask.shape
 
 

@@ -63,7 +63,7 @@ class Objects:
             "dense": {label: partial(self.flow, name) for label, name in matchers.items()},
             "dense-stereo": {
                 "`dense`": partial(self.stereo, self.dense_stereo),
-                "`dense`, at 176 px": partial(self.stereo, partial(self.dense_stereo, min_side=176, max_side=176)),
+                "`dense`, `min_side=256`": partial(self.stereo, partial(self.dense_stereo, min_side=256)),
                 "ALIKED + LightGlue": partial(self.stereo, self.peer_stereo),
             },
             "scans": {folder.name: partial(self.scan, folder) for folder in self.videos},

@@ -53,14 +53,14 @@ class Crop:
         return whole if picture.mask is None else whole * picture.mask[..., None]
 
 
-def crop_to_mask(picture: Picture, sides: tuple[int, int], stride: int) -> Crop:
-    """The mask's box in whole strides, resized so that the root of its area is within `sides`."""
+def crop_to_mask(picture: Picture, sides: tuple[int, int], stride: int, scale: float = 1.0) -> Crop:
+    """The mask's box in whole strides, resized by `scale` as far as the root of its area stays within `sides`."""
     size, mask = np.array(picture.pixels.shape[1::-1]), working_mask(picture)
     box = np.array(cv2.boundingRect(mask) if mask.any() else (0, 0, *size))
     margin = int(MARGIN * box[2:].prod() ** 0.5) + 1
     start, end = np.maximum(box[:2] - margin, 0), np.minimum(box[:2] + box[2:] + margin, size)
     side = (end - start).prod() ** 0.5
-    strides = np.rint((end - start) * side.clip(*sides) / side / stride).astype(int)
+    strides = np.rint((end - start) * (scale * side).clip(*sides) / side / stride).astype(int)
     target = stride * strides.clip(4, 4 * sides[1] // stride)
     window, zoom = (slice(start[1], end[1]), slice(start[0], end[0])), (end - start) / target
     pixels, mask = (resized(each[window], target) for each in (picture.pixels, mask))

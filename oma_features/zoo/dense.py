@@ -34,6 +34,7 @@ class Encoded(Foreground):
     encoding: Any
     made_by: "DenseMatcher"
     made_for: np.ndarray | None  # The mask.
+    for_flow: bool
 
     @cached_property
     def anchors(self) -> np.ndarray:
@@ -47,6 +48,8 @@ class DenseMatcher(ImageMatcher, Accelerated):
     kind = "dense matcher"
     stride: ClassVar[int] = 1  # The sides of what it is given are multiples of this.
     sides: tuple[int, int]  # The least and the most of the root of a crop's area.
+    scale = 1.0  # By which a crop is resized, within those.
+    flow_zoom = 1.0  # How much larger `flow` takes it.
     threshold = 0.5  # The certainty that a match needs.
 
     def encode(self, images: Tensor, masks: Tensor) -> Any:
@@ -77,17 +80,24 @@ class DenseMatcher(ImageMatcher, Accelerated):
         return self.estimate(*encodings)
 
     @torch.no_grad()
-    def prepare(self, image: ImageLike, mask: MaskLike | None = None, max_size: int | None = MAX_SIZE) -> Encoded:
-        """Encode an image once, for any number of calls to `match` and `flow` while the weights stay the same."""
+    def prepare(
+        self, image: ImageLike, mask: MaskLike | None = None, max_size: int | None = MAX_SIZE, *, for_flow: bool = False
+    ) -> Encoded:
+        """Encode an image once, for any number of calls to `match` while the weights stay the same.
+
+        `flow` has no patch alignment to sharpen it, so it looks closer, and takes only what was prepared `for_flow`.
+        """
         picture = load_picture(image, mask, max_size)
-        if isinstance(picture, Encoded) and picture.made_by is self and picture.made_for is picture.mask:
+        ours = isinstance(picture, Encoded) and picture.made_by is self and picture.made_for is picture.mask
+        if ours and isinstance(picture, Encoded) and picture.for_flow >= for_flow:
             return picture
-        crop = crop_to_mask(picture, self.sides, self.stride)
+        zoom, (least, most) = self.flow_zoom if for_flow else 1, self.sides
+        crop = crop_to_mask(picture, (min(round(zoom * least), most), most), self.stride, zoom * self.scale)
         masks = torch.from_numpy(crop.mask).to(self.device, torch.float32)[None, None]
         with self.autocast():
             encoding = self.encode(load_picture(crop.pixels, max_size=None).tensor(self.device), masks)
         plain = {each.name: getattr(picture, each.name) for each in fields(Picture)}
-        return Encoded(**plain, crop=crop, encoding=encoding, made_by=self, made_for=picture.mask)
+        return Encoded(**plain, crop=crop, encoding=encoding, made_by=self, made_for=picture.mask, for_flow=for_flow)
 
     def flow(
         self,
@@ -98,7 +108,7 @@ class DenseMatcher(ImageMatcher, Accelerated):
         max_size: int | None = MAX_SIZE,
     ) -> Flow:
         """Flow and certainty both ways, at the images' own sizes."""
-        sides = self.prepare(image0, mask0, max_size), self.prepare(image1, mask1, max_size)
+        sides = [self.prepare(*each, max_size, for_flow=True) for each in ((image0, mask0), (image1, mask1))]
         wholes = (torch.from_numpy(field.whole()) for field in self.fields(*sides, fully=True))
         forward, backward = (whole.to(self.device).permute(2, 0, 1) for whole in wholes)
         return Flow(forward[:2], backward[:2], forward[2], backward[2])

@@ -47,7 +47,7 @@ class Draft(NamedTuple):
 
 
 class MaskedDenseMatcher(DenseMatcher):
-    """Each image is cropped to its mask, and resized so that the root of its area is from `min_side` to `max_side`.
+    """Each image is cropped to its mask, and shrunk by a quarter, to a root of its area of `min_side` to `max_side`.
 
     `rounds` is how often the last stage corrects the warp; `flow` adds two.
     `pretrained="backbone"` loads DINOv2 alone.
@@ -55,14 +55,14 @@ class MaskedDenseMatcher(DenseMatcher):
 
     family = "dense"
     checkpoints = (shipped("dense.oma", CITATION),)
-    stride = TOKEN
+    stride, scale, flow_zoom = TOKEN, 0.75, 1.5
 
     def __init__(
         self,
         *,
         pretrained: bool | Literal["backbone"] = True,
         rounds: int = 2,
-        min_side: int = 256,
+        min_side: int = 192,
         max_side: int = 384,
         threshold: float = 0.5,
         precision: str = "auto",
