@@ -309,3 +309,12 @@ def test_a_bop_folder_scans_twice_with_its_own_masks_and_intrinsics(tmp_path, de
         scan = oma.reconstruct_object(scene, scene / "rgb/scan", matcher=dense)
         assert scan.summary["intrinsics"] == ["given"]
         assert auc5(scan.poses, {f"{n:06}.jpg": pose for n, pose in poses.items()}) > 70
+
+
+@pytest.mark.usefixtures("dense")
+def test_a_scan_of_the_first_format_still_opens():
+    """It was written once, and is never made again."""
+    scan = oma.Scan.load(ROOT / "tests/stored/1/scan")
+    assert len(scan.points) == scan.summary["counts"]["points"]
+    assert scan.model.num_reg_images() == len(scan.poses) == 3
+    assert motion_error(scan.locate(scan.folder / "images/000001.jpg").cam_from_object, scan.poses["000001.jpg"]) < 1

@@ -66,7 +66,7 @@ def demo(
     try:
         scan, error_deg = oma.demo_object(out / "object", **options | {"matcher": None, "ratio": None})
     except oma.WeightsError as error:
-        lines.append(f"The object scan was left out, since it needs two downloads. {error}")
+        lines.append(f"The object scan was left out, since it needs what `oma fetch sam2 dense` gets. {error}")
     else:
         result["object"] = scan.summary | {"median_pose_error_deg": error_deg}
         lines += [scan_text(scan.folder, scan.summary), verdict.format(error_deg)]

@@ -81,7 +81,7 @@ def locate(checkpoint: Checkpoint, weights: PathLike | None = None) -> Path:
         try:
             return obtain(location, checkpoint)
         except WeightsError as error:
-            failures.append(str(error))
+            failures.append(str(error).rstrip("."))
     raise WeightsError(
         f"Cannot get {checkpoint.name}. {'. '.join(failures)}. Put {checkpoint.filename} in DIR/{checkpoint.name}/ "
         f"(`oma fetch {checkpoint.name} --to DIR` does, where it can download) and give --weights DIR or OMA_WEIGHTS"
