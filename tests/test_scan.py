@@ -302,13 +302,17 @@ def test_tracking_goes_on_from_a_ready_mask(film, dense):
     assert (mask & film.masks[1]).sum() > 0.85 * (mask | film.masks[1]).sum()
 
 
-def test_a_bop_folder_scans_twice_with_its_own_masks_and_intrinsics(tmp_path, dense):
+def test_a_bop_folder_scans_with_its_own_masks_and_a_scan_may_lie_among_its_frames(tmp_path, dense):
     poses = dict(zip(range(0, 80, 10), circling(8, 14, 380), strict=True))
     scene = write_bop_scene(tmp_path / "obj_000003_up", {n: (pose, [np.eye(4)]) for n, pose in poses.items()})
+    scan = oma.reconstruct_object(scene, tmp_path / "scan", matcher=dense)
+    assert scan.summary["intrinsics"] == ["given"]
+    assert auc5(scan.poses, {f"{n:06}.jpg": pose for n, pose in poses.items()}) > 70
+
+    frames = shutil.copytree(scene / "rgb", tmp_path / "frames")
     for _ in range(2):
-        scan = oma.reconstruct_object(scene, scene / "rgb/scan", matcher=dense)
-        assert scan.summary["intrinsics"] == ["given"]
-        assert auc5(scan.poses, {f"{n:06}.jpg": pose for n, pose in poses.items()}) > 70
+        again = oma.reconstruct_object(frames, frames / "scan", masks=scan.folder / "masks", matcher=dense)
+        assert again.summary["frames"] == scan.summary["frames"]
 
 
 @pytest.mark.usefixtures("dense")
