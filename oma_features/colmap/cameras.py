@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 from oma_features.colmap.reading import read_cameras
 from oma_features.core.errors import InputError
 from oma_features.core.files import PathLike
-from oma_features.core.orientation import STORED_AXES, stored_size, to_stored
+from oma_features.core.orientation import STORED_AXES, stored_size, to_stored, to_upright
 from oma_features.core.photos import Photo
 from oma_features.core.types import Size
 from oma_features.formats.intrinsics import Calibration, read_calibration
@@ -47,7 +47,7 @@ class View:
 
     def pixels(self, xyz: np.ndarray) -> np.ndarray:
         """Points (N, 3) of the camera's frame in our pixels. NaN for those behind it."""
-        return (self.camera.img_from_cam(xyz) - self.to_colmap(np.zeros(2))) @ STORED_AXES[self.photo.orientation]
+        return to_upright(self.camera.img_from_cam(xyz) - 0.5, self.photo.size, self.photo.orientation)
 
     @property
     def K(self) -> np.ndarray:

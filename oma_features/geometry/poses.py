@@ -16,6 +16,10 @@ def checked_pose(pose: np.ndarray, place: str) -> np.ndarray:
     return pose.astype(float)
 
 
+def camera_centre(cam_from_world: np.ndarray) -> np.ndarray:
+    return -cam_from_world[:3, 3] @ cam_from_world[:3, :3]
+
+
 def relative_pose(cam0_from_world: np.ndarray, cam1_from_world: np.ndarray) -> np.ndarray:
     """`cam1_from_cam0`, (3, 4)."""
     rotation = cam1_from_world[:3, :3] @ cam0_from_world[:3, :3].T

@@ -9,6 +9,7 @@ from scipy.spatial import cKDTree
 
 from oma_features.geometry.absolute import transform
 from oma_features.geometry.bundle import Bundle
+from oma_features.geometry.poses import camera_centre
 from oma_features.objects.cutouts import Cutout
 from oma_features.objects.keyframes import KeyframeGraph
 from oma_features.objects.poses import Solution
@@ -97,7 +98,7 @@ def depths_of(frame: int, graph: KeyframeGraph, solution: Solution, pixel: float
     bundle, information = Bundle(poses, np.zeros(len(grid), int), rays, np.ones(len(grid)), *sightings).triangulated()
     weights = information * (bundle.inverse_depths * pixel) ** 2
     kept = weights > 1 / MAX_ERROR_PX**2
-    return Depths(grid[kept], bundle.positions()[kept], weights[kept], -poses[0, :, 3] @ poses[0, :, :3])
+    return Depths(grid[kept], bundle.positions()[kept], weights[kept], camera_centre(poses[0]))
 
 
 def fused(

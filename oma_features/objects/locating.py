@@ -14,6 +14,7 @@ from oma_features.core.orientation import to_stored
 from oma_features.core.types import Features
 from oma_features.geometry.absolute import ObjectPose, absolute_pose, transform
 from oma_features.geometry.local_affine import filter_matches
+from oma_features.geometry.poses import camera_centre
 from oma_features.matchers.nearest import NearestMatcher
 from oma_features.matchers.turns import TAGS, TURNS, turned
 from oma_features.objects.references import Reference
@@ -86,7 +87,7 @@ class Locator:
 
     def sharpened(self, picture: Picture, view: View, pose: np.ndarray, count: int) -> ObjectPose | None:
         """Match the keyframes that saw it from about there, each with the picture drawn at its size and roll."""
-        eye, local = -pose[:, 3] @ pose[:, :3], transform(self.cloud, pose)
+        eye, local = camera_centre(pose), transform(self.cloud, pose)
         if local[:, 2].min() <= 0:
             return None
         outline, parts, zoom, offered = view.pixels(local), [], 1.0, 0

@@ -10,6 +10,7 @@ import safetensors
 import safetensors.numpy
 
 from oma_features.core.errors import InputError
+from oma_features.geometry.poses import camera_centre
 from oma_features.objects.cutouts import Cutout
 from oma_features.objects.poses import Solution
 from oma_features.zoo.crops import Foreground
@@ -34,7 +35,7 @@ def write_references(path: Path, keyframes: Mapping[int, Cutout], solution: Solu
             "png": cv2.imencode(".png", cutout.crop.mask * np.uint8(255))[1],
             "xy": cutout.anchors[placed],
             "xyz": xyz[placed],
-            "eye": -pose[:, 3] @ pose[:, :3],
+            "eye": camera_centre(pose),
         }
         arrays |= {f"{frame:06}.{name}": np.ascontiguousarray(array) for name, array in own.items()}
     path.write_bytes(safetensors.numpy.save(arrays))

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from oma_features.geometry.poses import camera_centre
 from oma_features.objects.keyframes import KeyframeGraph
 from oma_features.objects.poses import MIN_TEXTURE, Solution
 
@@ -13,7 +14,7 @@ MIN_POSED = 0.9
 def turn_deg(solution: Solution) -> float:
     """The widest angle, at the object, between the places that it was seen from."""
     middle = np.nanmedian(np.concatenate(list(solution.points.values())), 0)
-    sight = np.array([-solution.poses[f][:, 3] @ solution.poses[f][:, :3] - middle for f in solution.points])
+    sight = np.array([camera_centre(solution.poses[f]) - middle for f in solution.points])
     sight /= np.linalg.norm(sight, axis=1, keepdims=True)
     return float(np.degrees(np.arccos((sight @ sight.T).min().clip(-1, 1))))
 

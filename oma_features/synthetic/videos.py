@@ -18,6 +18,7 @@ from oma_features.core.errors import InputError
 from oma_features.core.files import PathLike
 from oma_features.core.progress import progress_bar
 from oma_features.core.types import Size
+from oma_features.geometry.poses import camera_centre
 from oma_features.synthetic.grips import hand_joints, hand_mesh
 from oma_features.synthetic.lighting import Lighting, unit
 from oma_features.synthetic.objects import projected
@@ -163,7 +164,7 @@ class Shot:
     def sees(self, points: np.ndarray, number: int, mask: np.ndarray) -> np.ndarray:
         """Which of the surface's points the frame shows."""
         pose = self.poses[number]
-        origin = (-pose[:, 3] @ pose[:, :3]).astype(np.float32)
+        origin = camera_centre(pose).astype(np.float32)
         first = self.solid.scene.run(np.broadcast_to(origin, points.shape), points - origin, query="DISTANCE")
         rays = (points - origin) @ (self.K @ pose[:, :3]).T
         x, y = np.rint(rays[:, :2] / rays[:, 2:] + 1).clip(0, np.add(self.size, 1)).astype(int).T

@@ -36,6 +36,9 @@ class Encoded(Foreground):
     made_for: np.ndarray | None  # The mask.
     for_flow: bool
 
+    def serves(self, matcher: "DenseMatcher", for_flow: bool) -> bool:
+        return self.made_by is matcher and self.made_for is self.mask and self.for_flow >= for_flow
+
     @cached_property
     def anchors(self) -> np.ndarray:
         """(N, 2): where its matches start, in every pair, so that they link up into tracks."""
@@ -88,8 +91,7 @@ class DenseMatcher(ImageMatcher, Accelerated):
         `flow` has no patch alignment to sharpen it, so it looks closer, and takes only what was prepared `for_flow`.
         """
         picture = load_picture(image, mask, max_size)
-        ours = isinstance(picture, Encoded) and picture.made_by is self and picture.made_for is picture.mask
-        if ours and isinstance(picture, Encoded) and picture.for_flow >= for_flow:
+        if isinstance(picture, Encoded) and picture.serves(self, for_flow):
             return picture
         zoom, (least, most) = self.flow_zoom if for_flow else 1, self.sides
         crop = crop_to_mask(picture, (min(round(zoom * least), most), most), self.stride, zoom * self.scale)

@@ -18,7 +18,7 @@ from oma_features.evaluation.kaggle.registration import count_registered, neares
 from oma_features.evaluation.kaggle.tables import Row, indexed
 from oma_features.evaluation.kaggle.years import OUTLIERS, POSE, Year, read_entry
 from oma_features.evaluation.scores import ENDS, resampled_means, summarise
-from oma_features.geometry.poses import relative_pose
+from oma_features.geometry.poses import camera_centre, relative_pose
 
 log = logging.getLogger(__name__)
 
@@ -191,7 +191,7 @@ def best_cluster(clusters: dict[str, Poses], true: Poses, thresholds: np.ndarray
 def registered(found: Poses, true: Poses, thresholds: np.ndarray) -> np.ndarray:
     """The cameras within each threshold, beyond the free ones."""
     names = [name for name in true if name in found and np.isfinite(true[name]).all()]
-    ours, theirs = (np.reshape([-each[n][:, 3] @ each[n][:, :3] for n in names], (-1, 3)) for each in (found, true))
+    ours, theirs = (np.reshape([camera_centre(each[n]) for n in names], (-1, 3)) for each in (found, true))
     return np.maximum(count_registered(ours, theirs, thresholds) - FREE_CAMERAS, 0)
 
 
