@@ -32,6 +32,7 @@ class Architecture:
 ARCHITECTURES = {
     "base": Architecture((32, 64, 128, 256)),  # The authors' v0.
     "small": Architecture((8, 24, 48, 64), head_width=64, descriptor_size=128),
+    "small-wide": Architecture((8, 24, 48, 64), head_width=64, descriptor_size=128, described_stages=(1, 2, 3)),
     "vgg": Architecture(  # The authors' v1.
         (64, 128, 256, 512),
         depths=(2, 2, 3, 3),

@@ -4,12 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import cv2
+import numba
 import numpy as np
 import trimesh
 from embreex.mesh_construction import TriangleMesh
 from embreex.rtcore_scene import EmbreeScene
 
 from oma_features.core.types import Size
+from oma_features.synthetic.textures import Atlas, read_atlas
 
 SKY = (0.75, 0.82, 0.9)
 AMBIENT = 0.5
@@ -26,35 +28,60 @@ class Renderer:
     """Matte surfaces under a sun that casts shadows. `sun` points towards it."""
 
     def __init__(self, surfaces: Sequence[Surface], sun: Sequence[float] = (0.4, -0.3, 0.85)) -> None:
-        self.surfaces, self.sun = surfaces, np.array(sun, np.float32) / np.linalg.norm(sun).astype(np.float32)
-        self.scene = embree_scene(np.concatenate([s.mesh.triangles for s in surfaces]))
+        self.sun = sun
+        triangles = np.concatenate([s.mesh.triangles for s in surfaces])
+        self.scene, self.normals = embree_scene(triangles), np.concatenate([s.mesh.face_normals for s in surfaces])
         self.uv = np.concatenate([s.uv for s in surfaces], dtype=np.float32)
-        self.owner = np.repeat(np.arange(len(surfaces)), [len(s.uv) for s in surfaces])
-        self.sunlight = (np.concatenate([s.mesh.face_normals for s in surfaces]) @ self.sun).astype(np.float32).clip(0)
+        textures = {id(s.texture): s.texture for s in surfaces}
+        numbers = {key: number for number, key in enumerate(textures)}
+        self.atlas = Atlas.of(list(textures.values()))
+        self.textures = np.repeat([numbers[id(s.texture)] for s in surfaces], [len(s.uv) for s in surfaces])
+        texels = np.abs(np.linalg.det(self.uv[:, 1:] - self.uv[:, :1])) / 2 * self.atlas.layout[self.textures, 0, 1:].prod(1)
+        self.densities = np.sqrt(texels / trimesh.triangles.area(triangles).clip(1e-12))  # Texels to a unit of length.
 
     def render(self, K: np.ndarray, cam_from_world: np.ndarray, size: Size, samples: int = 2) -> np.ndarray:
         """An RGB image (H, W, 3) of uint8, from `samples`² rays a pixel."""
         origin, rays = camera_rays(K, cam_from_world, size, samples)
         hits = self.scene.run(np.broadcast_to(origin, rays.shape), rays, output=1)
-        rows = np.flatnonzero(hits["primID"] >= 0)
-        faces, u, v = hits["primID"][rows], hits["u"][rows], hits["v"][rows]
-        uv = np.einsum("cn,nca->na", np.stack([1 - u - v, u, v]), self.uv[faces]) % 1
-        points = origin + rays[rows] * hits["tfar"][rows, None] + 1e-3 * self.sun
-        lit = self.scene.run(points, np.broadcast_to(self.sun, points.shape)) < 0
-
-        colours = np.tile(np.array(SKY, np.float32), (len(rays), 1))
-        for number, surface in enumerate(self.surfaces):
-            own = self.owner[faces] == number
-            colours[rows[own]] = read_texture(surface.texture, uv[own])
-        colours[rows] *= (AMBIENT + 0.65 * self.sunlight[faces] * lit)[:, None]
+        faces, depths = hits["primID"], np.where(hits["primID"] >= 0, hits["tfar"], 0)
+        sun = (self.sun / np.linalg.norm(self.sun)).astype(np.float32)
+        points = cv2.transform((rays * depths[:, None])[None], np.column_stack([np.eye(3), origin + 1e-3 * sun]))[0]
+        lit = self.scene.run(points, np.broadcast_to(sun, points.shape), query="OCCLUDED") < 0
+        light = AMBIENT + 0.65 * (self.normals @ sun).astype(np.float32).clip(0)[faces] * lit
+        footprints = depths * (self.densities / (K[0, 0] * samples)).astype(np.float32)[faces]
+        colours = shade(self.atlas, self.textures, self.uv, faces, hits["u"], hits["v"], footprints, light)
         image = cv2.resize(colours.reshape(size[1] * samples, -1, 3), size, interpolation=cv2.INTER_AREA)
-        return np.rint(255 * image.clip(0, 1)).astype(np.uint8)
+        return cv2.convertScaleAbs(image, alpha=255)
 
     def depth(self, K: np.ndarray, cam_from_world: np.ndarray, size: Size) -> np.ndarray:
         """(H, W): the camera's z at each pixel's centre, infinite for the sky."""
         origin, rays = camera_rays(K, cam_from_world, size, 1)
         hits = self.scene.run(np.broadcast_to(origin, rays.shape), rays, output=1)
         return np.where(hits["primID"] >= 0, hits["tfar"], np.inf).reshape(size[::-1])
+
+
+@numba.njit(cache=True, nogil=True, fastmath=True)
+def shade(
+    atlas: Atlas,
+    textures: np.ndarray,
+    uv: np.ndarray,
+    faces: np.ndarray,
+    second: np.ndarray,
+    third: np.ndarray,
+    footprints: np.ndarray,
+    light: np.ndarray,
+) -> np.ndarray:
+    """Each ray's colour. `second` and `third` weigh those corners of the face that it hits."""
+    colours = np.empty((len(faces), 3), np.float32)
+    for ray, face in enumerate(faces):
+        (red, green, blue), gain = SKY, 1.0
+        if face >= 0:
+            first, gain = 1 - second[ray] - third[ray], light[ray]
+            u = first * uv[face, 0, 0] + second[ray] * uv[face, 1, 0] + third[ray] * uv[face, 2, 0]
+            v = first * uv[face, 0, 1] + second[ray] * uv[face, 1, 1] + third[ray] * uv[face, 2, 1]
+            red, green, blue = read_atlas(atlas, textures[face], u, v, footprints[ray])
+        colours[ray, 0], colours[ray, 1], colours[ray, 2] = gain * red, gain * green, gain * blue
+    return colours
 
 
 def embree_scene(triangles: np.ndarray) -> EmbreeScene:

@@ -36,12 +36,16 @@ def orbit(count: int, degrees: float, rng: Generator) -> list[np.ndarray]:
 
 
 def painted(mesh: trimesh.Trimesh, span: float, texels: int, rng: Generator) -> Surface:
-    """Project a new texture, `span` units wide, along the axis that each face most nearly looks at."""
+    """A mesh with a new texture, `span` units wide."""
+    return Surface(mesh, projected_uv(mesh, span, rng), random_texture(texels, rng))
+
+
+def projected_uv(mesh: trimesh.Trimesh, span: float, rng: Generator) -> np.ndarray:
+    """Project a texture, `span` units wide, along the axis that each face most nearly looks at."""
     facing = np.abs(mesh.face_normals).argmax(1)
     across = (facing[:, None, None] + [1, 2]) % 3
     side = 2 * facing + (np.take_along_axis(mesh.face_normals, facing[:, None], 1)[:, 0] > 0)
-    uv = np.take_along_axis(mesh.triangles, across, 2) / span + rng.random((6, 2))[side, None]
-    return Surface(mesh, uv, random_texture(texels, rng))
+    return np.take_along_axis(mesh.triangles, across, 2) / span + rng.random((6, 2))[side, None]
 
 
 def random_texture(size: int, rng: Generator) -> np.ndarray:

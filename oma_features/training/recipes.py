@@ -18,6 +18,7 @@ KINDS = {
     "adapted-photos": "oma_features.training.adaptation:AdaptedPhotos",
     "posed-pairs": "oma_features.training.posed:PosedPairs",
     "object-pairs": "oma_features.training.objects:ObjectPairs",
+    "town-pairs": "oma_features.training.towns:TownPairs",
     "masked-flow": "oma_features.training.dense_objectives:MaskedFlowObjective",
     "dense": "oma_features.training.dense_objectives:DenseObjective",
     "smooth-ap": "oma_features.training.smooth_ap:SmoothAPObjective",
