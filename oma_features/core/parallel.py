@@ -1,8 +1,9 @@
 """Running independent jobs on threads. The libraries that do the work release the GIL."""
 
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Executor, Future, ThreadPoolExecutor, wait
+from itertools import islice
+from typing import Any, TypeVar
 
 import torch
 
@@ -28,5 +29,26 @@ def run_all(job: Callable[[Item], Result], items: Sequence[Item], title: str, pr
 
         if workers == 1:
             return [counted(item) for item in items]
+        results: list[Any] = [None] * len(items)
         with ThreadPoolExecutor(workers, initializer=torch.set_num_threads, initargs=(each,)) as pool:
-            return list(pool.map(counted, items))
+            for index, result in as_finished(pool, counted, items, 2 * workers):
+                results[index] = result
+        return results
+
+
+def as_finished(
+    pool: Executor, job: Callable[[Item], Result], items: Iterable[Item], ahead: int
+) -> Iterator[tuple[int, Result]]:
+    """Each item's position and result. Only `ahead` jobs are submitted at once, and none after an error or Ctrl-C."""
+    waiting, submitted = enumerate(items), dict[Future[Result], int]()
+    try:
+        while True:
+            for index, item in islice(waiting, ahead - len(submitted)):
+                submitted[pool.submit(job, item)] = index
+            if not submitted:
+                return
+            for future in sorted(wait(submitted, return_when=FIRST_COMPLETED).done, key=submitted.__getitem__):
+                yield submitted.pop(future), future.result()
+    finally:
+        for future in submitted:
+            future.cancel()
