@@ -19,6 +19,7 @@ from oma_features.evaluation.scenes import planned
 from oma_features.evaluation.truth import read_scenes
 from oma_features.matchers.chain import MatchingChain
 from oma_features.pipelines.settings import Settings
+from oma_features.sfm.collection import matches_of
 from tests.helpers import K, motion
 
 POND, STEREO, MULTIVIEW = "pragueparks/pond/", "config_pragueparks_stereo", "config_pragueparks_multiview"
@@ -96,7 +97,7 @@ def test_the_budget_keeps_the_keypoints_that_most_pairs_use(rendered):
         collection,
         pairs,
     ):
-        keypoints, indices = shared_keypoints(collection, collection.for_pairs(collection.matches, pairs), 60)
+        keypoints, indices = shared_keypoints(collection, collection.for_pairs(matches_of, pairs), 60)
     assert [len(xy) for xy in keypoints] == [60] * 3
     assert min(map(len, indices.values())) > 30
 

@@ -73,10 +73,11 @@ def evaluate_homography(
 def measure_sequence(sequence: ImageSequence, settings: Settings, store: PathLike | None) -> list[dict[str, float]]:
     photos = [read_photo(sequence.folder, name) for name in (sequence.first, *sequence.homographies)]
     chooser = ListedPairs([(sequence.first, name) for name in sequence.homographies])
+    seed = settings.seed
     with planned(photos, chooser, settings, store) as (collection, pairs):
 
-        def measure(pair: Pair) -> dict[str, float]:
-            return measure_pair(collection, pair, sequence.homographies[photos[pair[1]].name], settings.seed)
+        def measure(here: Collection, pair: Pair) -> dict[str, float]:
+            return measure_pair(here, pair, sequence.homographies[photos[pair[1]].name], seed)
 
         return list(collection.for_pairs(measure, pairs).values())
 

@@ -24,6 +24,7 @@ from oma_features.evaluation.truth import PosedScene, read_scenes
 from oma_features.geometry.poses import relative_pose
 from oma_features.pipelines.settings import Options, Settings
 from oma_features.sfm.clusters import MAPPER_ERRORS
+from oma_features.sfm.collection import matches_of
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +59,7 @@ def evaluate_multiview(
             used = {name for bag in chosen for name in bag}
             photos = [photo for photo in scene.photos if photo.name in used]
             with planned(photos, ListedPairs(names), settings, store) as (collection, pairs):
-                matches = collection.for_pairs(collection.matches, pairs)
+                matches = collection.for_pairs(matches_of, pairs)
                 keypoints, indices = shared_keypoints(collection, matches, budget)
                 if scene.imc:  # The benchmark hands COLMAP the keypoints without moving them to its pixel frame.
                     keypoints = [xy - 0.5 for xy in keypoints]

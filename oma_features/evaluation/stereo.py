@@ -19,7 +19,7 @@ from oma_features.evaluation.scores import summarise
 from oma_features.evaluation.truth import PosedScene, read_scenes
 from oma_features.geometry.epipolar import require_degensac
 from oma_features.pipelines.settings import Options, Settings
-from oma_features.sfm.collection import Collection, Pair
+from oma_features.sfm.collection import Collection, Pair, matches_of
 
 USUAL_ESTIMATOR = {"exact": "poselib", "calibrated": "opencv", "imc": "degensac"}
 
@@ -115,15 +115,15 @@ def fit_pairs(
 ) -> list[Outcome]:
     """With a `budget`, each image has that many keypoints for all its pairs."""
     if budget:
-        keypoints, indices = shared_keypoints(collection, collection.for_pairs(collection.matches, pairs), budget)
+        keypoints, indices = shared_keypoints(collection, collection.for_pairs(matches_of, pairs), budget)
 
-    def fit(pair: Pair) -> Outcome:
+    def fit(here: Collection, pair: Pair) -> Outcome:
         if budget:
             ends = [keypoints[image][rows] for image, rows in zip(pair, indices[pair].T, strict=True)]
         else:
-            matches = collection.matches(pair)
+            matches = here.matches(pair)
             ends = [matches.keypoints0.numpy(), matches.keypoints1.numpy()]
-        camera0, camera1, true = scene.truth(*(collection.photos[image].name for image in pair))
+        camera0, camera1, true = scene.truth(*(here.photos[image].name for image in pair))
         xy = camera0.undistorted(ends[0]), camera1.undistorted(ends[1])
         found, inliers = method.fit(xy, (camera0.K, camera1.K), threshold_px, seed)
         return Outcome(FAILED if found is None else found, true, len(ends[0]), inliers)

@@ -107,7 +107,7 @@ def match_folder(
     photos, unreadable = read_photos(Path(images), Path(masks) if masks else None)
     chooser = PairChooser(pairs, [*(photo.name for photo in photos), *unreadable])
     with collected(photos, unreadable, settings, store_beside(out)) as collection:
-        counts = collection.for_pairs(lambda pair: len(collection.matches(pair)), plan_pairs(collection, chooser))
+        counts = collection.for_pairs(lambda here, pair: len(here.matches(pair)), plan_pairs(collection, chooser))
         names = [photo.name for photo in collection.photos]
         hdf5.write_matches(out, (((names[i], names[j]), collection.matches((i, j))) for i, j in counts))
     return summarise(collection, settings) | {"out": str(out), "pairs": len(counts), "matches": sum(counts.values())}

@@ -4,7 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch.nn import functional as F
@@ -12,12 +12,12 @@ from torch.nn import functional as F
 from oma_features.core.errors import ImageError
 from oma_features.core.images import Picture
 from oma_features.core.orientation import stored_size
-from oma_features.core.parallel import run_all
+from oma_features.core.parallel import Item, Result, run_all
 from oma_features.core.photos import Photo
 from oma_features.core.types import Features, Matches, Rows
 from oma_features.matchers.chain import MatchingChain
 from oma_features.matchers.turns import TAGS, scout, turned, turned_back
-from oma_features.sfm.store import Arrays, Store, key_of
+from oma_features.sfm.store import Arrays, key_of
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +28,18 @@ BLOCK = 32  # Pairs are worked through block by block, so that their images stay
 Pair = tuple[int, int]  # Positions in `Collection.photos`.
 
 
+class Records(Protocol):
+    """What jobs may ask of the store, which on a cluster is another machine's."""
+
+    def __contains__(self, key: str) -> bool: ...
+
+    def remember(self, key: str, compute: Callable[[], Arrays]) -> Arrays: ...
+
+
+# Does `Collection.for_each` elsewhere. Takes the collection, the job, the items and the title.
+Spread = Callable[["Collection", Callable[..., Any], Sequence[Any], str], list[Any]]
+
+
 class Collection:
     """Making one extracts the features. Photos that cannot be decoded move from `photos` to `unreadable`.
 
@@ -35,15 +47,17 @@ class Collection:
     """
 
     def __init__(
-        self, photos: Sequence[Photo], unreadable: dict[str, str], chain: MatchingChain, store: Store, progress: bool
+        self,
+        photos: Sequence[Photo],
+        unreadable: dict[str, str],
+        chain: MatchingChain,
+        store: Records,
+        progress: bool,
+        spread: Spread | None = None,
     ) -> None:
-        self.chain, self.store, self.progress = chain, store, progress
+        self.attach(chain, store, progress, spread)
         self.unreadable = dict(unreadable)
         self.computed = Counter[str]()  # What this run could not take from the store.
-        self.picture: Callable[[Photo, int], Picture] = lru_cache(2 * BLOCK)(self.decoded)
-        self.prepared = lru_cache(2 * BLOCK)(lambda photo, turn: chain.prepare(self.picture(photo, turn)))
-        self.features: Callable[[Photo, int], Features] = lru_cache(2 * BLOCK)(self.stored_features)
-        self.scout: Callable[[Photo, int], Features] = lru_cache(8 * BLOCK)(partial(self.stored_features, small=True))
         numerics = str(chain.extractor.compute_dtype)
         extraction = chain.extractor.fingerprint(), numerics, chain.max_keypoints, chain.max_size
         self.extraction = key_of("features", FEATURES_REVISION, *extraction)
@@ -51,7 +65,9 @@ class Collection:
         self.matching = key_of("matches", MATCHES_REVISION, self.extraction, *matching)
 
         missing = [photo for photo in photos if self.features_key(photo, 0) not in store]
-        self.computed["images"] = sum(run_all(self.try_extracting, missing, "Extracting", progress))
+        reasons = self.for_photos(try_extracting, missing, "Extracting")
+        self.unreadable |= {photo.name: reason for photo, reason in zip(missing, reasons, strict=True) if reason}
+        self.computed["images"] = reasons.count(None)
         self.photos = [photo for photo in photos if photo.name not in self.unreadable]
         self.turns = [0] * len(self.photos)  # How each is turned for matching.
         if not self.photos:
@@ -59,13 +75,13 @@ class Collection:
         for reason in self.unreadable.values():
             log.warning("%s. It is left out", reason)
 
-    def try_extracting(self, photo: Photo) -> bool:
-        try:
-            if not len(self.features(photo, 0)):
-                log.warning("%s has no keypoints: it is blank, or its mask is empty", photo.name)
-        except ImageError as error:
-            self.unreadable[photo.name] = str(error)
-        return photo.name not in self.unreadable
+    def attach(self, chain: MatchingChain, store: Records, progress: bool, spread: Spread | None) -> None:
+        """Set what each process has for itself. A cluster's workers get a copy of all other attributes."""
+        self.chain, self.store, self.progress, self.spread = chain, store, progress, spread
+        self.picture: Callable[[Photo, int], Picture] = lru_cache(2 * BLOCK)(self.decoded)
+        self.prepared = lru_cache(2 * BLOCK)(lambda photo, turn: chain.prepare(self.picture(photo, turn)))
+        self.features: Callable[[Photo, int], Features] = lru_cache(2 * BLOCK)(self.stored_features)
+        self.scout: Callable[[Photo, int], Features] = lru_cache(8 * BLOCK)(partial(self.stored_features, small=True))
 
     def decoded(self, photo: Photo, turn: int) -> Picture:
         return turned(self.picture(photo, 0), turn) if turn else photo.picture(self.chain.max_size)
@@ -100,12 +116,44 @@ class Collection:
         fields = to_tensors(self.store.remember(self.match_key(pair), match))
         return Matches(**fields, image_size0=first.size, image_size1=second.size)
 
-    def for_pairs(self, job: Callable[[Pair], Any], pairs: Sequence[Pair]) -> dict[Pair, Any]:
-        """Run a job that uses `matches` on every pair, in parallel."""
-        self.computed["pairs"] += sum(self.match_key(pair) not in self.store for pair in pairs)
+    def for_each(self, job: Callable[["Collection", Item], Result], items: Sequence[Item], title: str) -> list[Result]:
+        """`job(collection, item)` for each item, on threads or on a cluster. Neighbours in `items` share a worker.
+
+        A job may run in another process, and twice. So it must be picklable (lambdas are), use only the collection
+        that it is handed, and have no effect but its small result and what it has `store.remember`.
+        """
+        if self.spread is not None:
+            return self.spread(self, job, items, title)
+        return run_all(partial(job, self), items, title, self.progress)
+
+    def for_photos(
+        self, job: Callable[["Collection", Photo], Result], photos: Sequence[Photo], title: str = "Extracting"
+    ) -> list[Result]:
+        return self.for_each(job, photos, title)
+
+    def for_pairs(
+        self, job: Callable[["Collection", Pair], Result], pairs: Sequence[Pair], title: str | None = None
+    ) -> dict[Pair, Result]:
+        """`for_each`, block by block. Without a title the job is taken to use `matches`, which `computed` counts."""
+        if title is None:
+            self.computed["pairs"] += sum(self.match_key(pair) not in self.store for pair in pairs)
         ordered = sorted(pairs, key=lambda pair: (pair[0] // BLOCK, pair[1] // BLOCK, pair))
-        results = dict(zip(ordered, run_all(job, ordered, "Matching", self.progress), strict=True))
+        results = dict(zip(ordered, self.for_each(job, ordered, title or "Matching"), strict=True))
         return {pair: results[pair] for pair in pairs}
+
+
+def try_extracting(collection: Collection, photo: Photo) -> str | None:
+    """The reason, if the photo cannot be decoded."""
+    try:
+        if not len(collection.features(photo, 0)):
+            log.warning("%s has no keypoints: it is blank, or its mask is empty", photo.name)
+    except ImageError as error:
+        return str(error)
+    return None
+
+
+def matches_of(collection: Collection, pair: Pair) -> Matches:
+    return collection.matches(pair)
 
 
 def to_arrays(result: Rows) -> Arrays:

@@ -6,7 +6,6 @@ from collections import defaultdict
 import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
 
-from oma_features.core.parallel import run_all
 from oma_features.matchers.turns import TURNS, UPRIGHT_FAVOUR, evidence, support
 from oma_features.sfm.collection import Collection, Pair
 from oma_features.sfm.pairs import RETRIEVED, PairChooser
@@ -32,19 +31,25 @@ def plan_pairs(collection: Collection, chooser: PairChooser) -> list[Pair]:
     if not across:
         return pairs
 
-    photos = collection.photos
     needed = sorted({(i, 0) for i, _ in across} | {(j, turn) for _, j in across for turn in TURNS})
-    run_all(lambda n: len(collection.scout(photos[n[0]], n[1])), needed, "Trying turns", collection.progress)
-
-    def weigh(pair: Pair) -> np.ndarray:
-        return evidence(collection.scout(photos[pair[0]], 0), [collection.scout(photos[pair[1]], t) for t in TURNS])
-
-    found = run_all(weigh, across, "Comparing turns", collection.progress)
+    collection.for_each(scout_copy, needed, "Trying turns")
+    found = list(collection.for_pairs(weigh, across, "Comparing turns").values())
     collection.turns = agree(sizes, parts[np.array(across)], found)[parts].tolist()
     if not any(collection.turns):
         return pairs
-    log.info("%d of %d images are matched turned", np.count_nonzero(collection.turns), len(photos))
+    log.info("%d of %d images are matched turned", np.count_nonzero(collection.turns), len(collection.photos))
+    turned = [(photo, turn) for photo, turn in zip(collection.photos, collection.turns, strict=True) if turn]
+    collection.for_each(lambda here, copy: len(here.features(*copy)), turned, "Extracting")
     return chooser.choose(collection)
+
+
+def scout_copy(collection: Collection, copy: tuple[int, int]) -> None:
+    collection.scout(collection.photos[copy[0]], copy[1])
+
+
+def weigh(collection: Collection, pair: Pair) -> np.ndarray:
+    first, second = (collection.photos[i] for i in pair)
+    return evidence(collection.scout(first, 0), [collection.scout(second, turn) for turn in TURNS])
 
 
 def upright_parts(collection: Collection, pairs: list[Pair]) -> np.ndarray:
@@ -64,7 +69,7 @@ def retrieved_across(collection: Collection, parts: np.ndarray) -> set[Pair]:
     if not len(outside):
         return set()
     copies = [(i, 0) for i in range(count)] + [(i, turn) for i in outside for turn in TURNS[1:]]
-    run_all(lambda c: len(collection.scout(collection.photos[c[0]], c[1])), copies, "Trying turns", collection.progress)
+    collection.for_each(scout_copy, copies, "Trying turns")
     vectors = global_descriptors(len(copies), lambda n: collection.scout(collection.photos[copies[n][0]], copies[n][1]))
     rows = np.r_[outside, count : len(copies)]
     owners = np.array(copies)[rows, 0]

@@ -87,7 +87,7 @@ def build_view_graph(
             yield pairs
 
     for pairs in batches():
-        verified = collection.for_pairs(lambda pair: verify_pair(collection, views, pair, seed), sorted(pairs))
+        verified = collection.for_pairs(lambda here, pair: verify_pair(here, views, pair, seed), sorted(pairs))
         graph.match_counts.update({pair: count for pair, (count, _) in verified.items()})
         graph.edges.update({pair: edge for pair, (_, edge) in verified.items() if edge is not None})
         if time.monotonic() > deadline:
