@@ -4,7 +4,7 @@ import copy
 import math
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,14 +12,18 @@ import numpy as np
 import pycolmap
 from pycolmap import Reconstruction as Reconstruction
 
+from oma_features.colmap.database import VerifiedPair
+
 POLISH_SCALE_PX = 0.3  # Of the last adjustment's Cauchy loss: about the error of an aligned match.
+FULL_POLISH_UP_TO = 100_000  # Observations. Beyond, the poses from the thinned points are as good.
+AGREEMENT_PX, AGREEMENT_SAMPLE = 2.0, 60
 
 
 @dataclass(frozen=True)
 class Mapper:
     """One way to run COLMAP on a database."""
 
-    method: str  # "incremental" or "global"
+    method: str  # "incremental" or "global"; `sfm/mapping.py` also takes "auto".
     fixed_intrinsics: bool
     zoom: float  # Image pixels to a working pixel. Thresholds grow with it.
     threads: int
@@ -41,7 +45,23 @@ class Mapper:
         models = [model for model in found.values() if model.num_reg_images() > 1 and model.num_points3D()]
         for model in models:
             self.polish(model)
-        return sorted(models, key=lambda model: (-model.num_reg_images(), -model.num_points3D()))
+        return largest_first(models)
+
+    def complete(self, models: list[Reconstruction], database: Path) -> list[Reconstruction]:
+        """Give models the points of a database with more matches, and the images that those let them pose."""
+        with pycolmap.Database.open(database) as opened:
+            cache = pycolmap.DatabaseCache.create(opened, pycolmap.DatabaseCacheOptions(load_all_images=True))
+        options, whole, posed = self.incremental_options(), [], set[int]()
+        for model in models:
+            if not posed.issuperset(model.reg_image_ids()):
+                mapper = pycolmap.IncrementalMapper(cache)
+                grow(mapper, model, options, lambda: None)
+                mapper.complete_and_merge_tracks(options.get_triangulation())
+                mapper.end_reconstruction(False)
+                self.polish(model, poses_held(model) if model.compute_num_observations() > FULL_POLISH_UP_TO else None)
+                whole.append(model)
+                posed.update(model.reg_image_ids())
+        return largest_first(whole)
 
     def incremental_options(self) -> pycolmap.IncrementalPipelineOptions:
         options = pycolmap.IncrementalPipelineOptions(num_threads=self.threads, random_seed=self.seed)
@@ -75,6 +95,10 @@ class Mapper:
         adjustment.refine_focal_length = adjustment.refine_extra_params = not self.fixed_intrinsics
         adjustment.ceres.loss_function_scale = self.zoom
         adjustment.ceres.use_gpu = options.mapper.global_positioning.use_gpu = False
+        options.mapper.skip_retriangulation, options.mapper.ba_num_iterations = True, 2  # `complete` follows.
+        adjustment.ceres.auto_select_solver_type = True
+        adjustment.ceres.solver_options.max_num_iterations = 15 if self.fixed_intrinsics else 40
+        adjustment.ceres.solver_options.function_tolerance = 1e-3
         return options
 
     def polish(self, model: Reconstruction, held: pycolmap.BundleAdjustmentConfig | None = None) -> None:
@@ -95,6 +119,55 @@ class Mapper:
         pycolmap.create_default_bundle_adjuster(options, config, model).solve()
         pycolmap.ObservationManager(model).filter_all_points3D(4 * self.zoom, 1.0)
         model.update_point_3d_errors()
+
+
+def largest_first(models: list[Reconstruction]) -> list[Reconstruction]:
+    return sorted(models, key=lambda model: (-model.num_reg_images(), -model.num_points3D()))
+
+
+def grow(
+    mapper: pycolmap.IncrementalMapper,
+    model: Reconstruction,
+    options: pycolmap.IncrementalPipelineOptions,
+    on_image: Callable[[], None],
+) -> None:
+    """Triangulate the posed images, then add others. The caller ends the mapper's reconstruction."""
+    how, triangulation = options.get_mapper(), options.get_triangulation()
+    mapper.begin_reconstruction(model)
+    for image_id in model.reg_image_ids():
+        mapper.triangulate_image(triangulation, image_id)
+        on_image()
+    while new := next((i for i in mapper.find_next_images(how, False) if mapper.register_next_image(how, i)), None):
+        mapper.triangulate_image(triangulation, new)
+        mapper.iterative_local_refinement(1, 0, how, options.get_local_bundle_adjustment(), triangulation, new)
+        on_image()
+
+
+def poses_held(model: Reconstruction) -> pycolmap.BundleAdjustmentConfig:
+    config = pycolmap.BundleAdjustmentConfig()
+    for frame_id in model.frames:
+        config.set_constant_rig_from_world_pose(frame_id)
+    for camera_id, camera in model.cameras.items():
+        config.set_constant_cam_intrinsics(camera_id)
+        config.set_constant_sensor_from_rig_pose(camera.sensor_id)
+    return config
+
+
+def agreement(model: Reconstruction, pairs: Sequence[VerifiedPair], zoom: float) -> np.ndarray:
+    """For each pair, the share of its matches that fit the model's poses. NaN if the model lacks one of its images."""
+    posed, shares = set(model.reg_image_ids()), np.full(len(pairs), np.nan)
+    for row, pair in enumerate(pairs):
+        if {pair.image0 + 1, pair.image1 + 1} <= posed:
+            first, second = model.image(pair.image0 + 1), model.image(pair.image1 + 1)
+            sample = pair.indices[:: len(pair.indices) // AGREEMENT_SAMPLE + 1].T.tolist()
+            rays = [
+                image.camera.cam_from_img(np.array([image.point2D(i).xy for i in rows]))
+                for image, rows in zip((first, second), sample, strict=True)
+            ]
+            E = pycolmap.essential_matrix_from_pose(second.cam_from_world() * first.cam_from_world().inverse())
+            errors = np.sqrt(pycolmap.compute_squared_sampson_error(*rays, E)) * first.camera.mean_focal_length()
+            shares[row] = np.mean(errors < AGREEMENT_PX * zoom)
+    return shares
 
 
 def focal_spread(model: Reconstruction) -> float:

@@ -11,7 +11,7 @@ from pycolmap import Reconstruction
 
 from oma_features.colmap.cameras import Intrinsics, View, make_views, view_with
 from oma_features.colmap.database import VerifiedPair, check, write_pairs
-from oma_features.colmap.mapping import Mapper
+from oma_features.colmap.mapping import Mapper, grow, poses_held
 from oma_features.colmap.results import colour_points
 from oma_features.core.photos import Photo
 
@@ -97,7 +97,7 @@ def build_on(
             write_images(opened, model)
             write_pairs(opened, ids, views, shifted)
         cache = pycolmap.DatabaseCache.create(opened, pycolmap.DatabaseCacheOptions(load_all_images=True))
-    grow(model, cache, given, mapper, on_image)
+    grow_around(model, cache, given, mapper, on_image)
     colour_points(model, [np.pad(rgb, ((n, 0), (0, 0))) for rgb, n in zip(colours, starts, strict=True)], ids)
     if given.num_points3D():
         # The old images have their points, and more of them would only double those.
@@ -135,7 +135,7 @@ def write_images(database: pycolmap.Database, model: Reconstruction) -> None:
         database.write_keypoints(image_id, np.array([point.xy for point in image.points2D], np.float32).reshape(-1, 2))
 
 
-def grow(
+def grow_around(
     model: Reconstruction,
     cache: pycolmap.DatabaseCache,
     given: Reconstruction,
@@ -150,28 +150,11 @@ def grow(
     options.max_extra_param = options.max_focal_length_ratio = 1e6
     options.triangulation.max_transitivity = 2  # Old images may be matched with a new one, and not with each other.
     options.triangulation.ignore_two_view_tracks = False  # Known poses vouch for them.
-    how, triangulation = options.get_mapper(), options.get_triangulation()
     mapper = pycolmap.IncrementalMapper(cache)
-    mapper.begin_reconstruction(model)
-    for image_id in model.reg_image_ids():
-        mapper.triangulate_image(triangulation, image_id)
-        on_image()
-    while new := next((i for i in mapper.find_next_images(how, False) if mapper.register_next_image(how, i)), None):
-        mapper.triangulate_image(triangulation, new)
-        mapper.iterative_local_refinement(1, 0, how, options.get_local_bundle_adjustment(), triangulation, new)
-        on_image()
+    grow(mapper, model, options, on_image)
+    how, triangulation = options.get_mapper(), options.get_triangulation()
     if model.num_points3D():
         mapper.iterative_global_refinement(1, 0, how, options.get_global_bundle_adjustment(), triangulation, False)
     mapper.end_reconstruction(False)
     if model.num_points3D():
-        settings.polish(model, held(given))
-
-
-def held(given: Reconstruction) -> pycolmap.BundleAdjustmentConfig:
-    config = pycolmap.BundleAdjustmentConfig()
-    for frame_id in given.frames:
-        config.set_constant_rig_from_world_pose(frame_id)
-    for camera_id, camera in given.cameras.items():
-        config.set_constant_cam_intrinsics(camera_id)
-        config.set_constant_sensor_from_rig_pose(camera.sensor_id)
-    return config
+        settings.polish(model, poses_held(given))

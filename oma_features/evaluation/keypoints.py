@@ -31,8 +31,8 @@ def shared_keypoints(
     indices = dict.fromkeys(matches, np.empty((0, 2), int))
     if chain.refine or isinstance(chain.matcher, ImageMatcher):
         zooms = np.array([max(1, max(photo.size) / chain.max_size) for photo in photos])
-        edges = {pair: Edge(each, np.zeros((3, 3))) for pair, each in matches.items() if len(each)}
-        keypoints, merged = merge_matches(edges, zooms)
+        counts = {pair: len(each) for pair, each in matches.items() if len(each)}
+        keypoints, merged = merge_matches(counts, lambda pair: Edge(matches[pair], np.zeros((3, 3))), zooms)
         indices |= {(each.image0, each.image1): each.indices for each in merged}
     else:
         keypoints = [detected(collection, image)[0] for image in range(len(photos))]

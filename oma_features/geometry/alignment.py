@@ -68,6 +68,22 @@ def align(
 
 
 @numba.njit(cache=True, nogil=True, fastmath=True, error_model="numpy")
+def correlations_in_place(image0: np.ndarray, image1: np.ndarray, xy: np.ndarray) -> np.ndarray:
+    """How alike the two images are around each point. 0 where it is too close to the border."""
+    correlations, patches = np.zeros(len(xy), np.float32), np.empty((2, len(_U)), np.float32)
+    for i in range(len(xy)):
+        column, row = round(xy[i, 0]), round(xy[i, 1])
+        if RADIUS <= column < image0.shape[1] - RADIUS and RADIUS <= row < image0.shape[0] - RADIUS:
+            for k in range(len(_U)):
+                y, x = row + int(_V[k]), column + int(_U[k])
+                patches[0, k], patches[1, k] = image0[y, x], image1[y, x]
+            standardise(patches[0])
+            standardise(patches[1])
+            correlations[i] = (_WEIGHTS * patches[0] * patches[1]).sum()
+    return correlations
+
+
+@numba.njit(cache=True, nogil=True, fastmath=True, error_model="numpy")
 def read_template(image: np.ndarray, column: int, row: int, basis: np.ndarray, normal: np.ndarray) -> bool:
     """Fill `basis` with the patch's six derivatives, a constant and the patch itself, standardised.
 

@@ -55,7 +55,7 @@ class MatchingChain:
     ) -> Matches:
         """`match`, with the second picture given the quarter turn that suits the first."""
         turn = 0
-        if not self.extractor.oriented and support(features0, features1, self.max_size) < SURE_SUPPORT:
+        if not self.extractor.oriented and support(features0, features1, self.max_size).total < SURE_SUPPORT:
             scouts = [scout(self.extractor, picture1, turn) for turn in TURNS]
             turn = int((evidence(scout(self.extractor, picture0, 0), scouts) * UPRIGHT_FAVOUR).argmax())
         picture1 = turned(picture1, turn)

@@ -5,6 +5,7 @@ A pair whose best keypoints already match is upright. For the others, small copi
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -20,6 +21,7 @@ TURNS = range(4)  # Anticlockwise quarter turns.
 TAGS = (1, 8, 3, 6)  # The same, as EXIF orientations.
 KEYPOINTS = 768
 SCOUT_SIZE = 512
+STILL_PX = 1.5
 SURE_SUPPORT = 50  # In a wrong turn, symmetric façades and furniture reach about 35.
 UPRIGHT_FAVOUR = np.array([2.0, 1, 1, 1])
 
@@ -55,16 +57,25 @@ def scout(extractor: Extractor, picture: Picture, turn: int) -> Features:
     return extractor.extract(turned(small, turn), max_keypoints=KEYPOINTS)
 
 
-def support(features0: Features, features1: Features, max_size: int) -> int:
-    """How many of the best keypoints are mutual neighbours that the matches around them agree with."""
+class Support(NamedTuple):
+    """How many of two pictures' best keypoints are mutual neighbours that the matches around them agree with."""
+
+    total: int
+    moved: int  # Without those that stay in their place.
+
+
+def support(features0: Features, features1: Features, max_size: int) -> Support:
     best = features0[:KEYPOINTS], features1[:KEYPOINTS]
     if not all(best):
-        return 0
+        return Support(0, 0)
     rows = mutual_neighbours(best[0].descriptors, best[1].descriptors, 1.0)
-    ends = (f.keypoints[row] * min(1, max_size / max(f.image_size)) for f, row in zip(best, rows, strict=True))
-    return len(filter_matches(*(xy.cpu().numpy() for xy in ends))[0])
+    xy0, xy1 = (
+        (f.keypoints[row] * min(1, max_size / max(f.image_size))).cpu().numpy() for f, row in zip(best, rows, strict=True)
+    )
+    kept = filter_matches(xy0, xy1)[0]
+    return Support(len(kept), int((np.linalg.norm(xy0[kept] - xy1[kept], axis=1) > STILL_PX).sum()))
 
 
 def evidence(scout0: Features, scouts1: Sequence[Features]) -> np.ndarray:
     """For each turn of the second picture. Squared, so that one clear pair outweighs many doubtful ones."""
-    return np.array([support(scout0, scout1, SCOUT_SIZE) + 3.0 for scout1 in scouts1]) ** 2
+    return np.array([support(scout0, scout1, SCOUT_SIZE).total + 3.0 for scout1 in scouts1]) ** 2

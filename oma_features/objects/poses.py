@@ -9,13 +9,13 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 from oma_features.colmap.cameras import View
+from oma_features.colmap.database import write_database
 from oma_features.colmap.mapping import Mapper
 from oma_features.geometry.absolute import absolute_pose
 from oma_features.geometry.bundle import Bundle
 from oma_features.geometry.trajectory import between, interpolate, measured, steadied
 from oma_features.objects.keyframes import MIN_MATCHES, KeyframeGraph, Sighting
 from oma_features.objects.tracks import part_of, star_tracks, thinned, trusted
-from oma_features.sfm.mapping import map_tracks
 
 # In the pixels of a cutout.
 FLOOR_PX = 0.08  # What no patch foresees: light, and a surface that is not flat.
@@ -66,7 +66,8 @@ class KeyframeSolver:
             return None
         with TemporaryDirectory() as scratch:
             database = Path(scratch, "keyframes.db")
-            models = map_tracks(tracks, views, mapper, database, linked=0, guessed_sharing=False, progress=False).models
+            write_database(database, views, tracks.keypoints, tracks.pairs)
+            models = mapper.run(database, lambda: None)
         if not models:
             return None
         poses = np.full((len(views), 3, 4), np.nan)

@@ -132,7 +132,7 @@ def tracked(
     """The views that could be decoded, and their verified pairs and tracks."""
     views = [view for view in views if view.photo.name not in collection.unreadable]
     graph = build_view_graph(collection, views, chooser, seed)
-    if not graph.edges:
+    if not graph.inlier_counts:
         raise ReconstructionError(
             f"None of the {len(graph.match_counts)} pairs tried could be verified: the images must overlap, "
             "and their cameras be about right"

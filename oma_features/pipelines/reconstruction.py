@@ -27,7 +27,7 @@ from oma_features.sfm.mapping import MAPPERS, map_tracks
 from oma_features.sfm.pairs import PairChooser
 from oma_features.sfm.store import STORE
 from oma_features.sfm.tracks import Tracks, build_tracks
-from oma_features.sfm.view_graph import ViewGraph, build_view_graph
+from oma_features.sfm.view_graph import ViewGraph, build_view_graph, neighbours
 from oma_features.viz.report.page import write_report
 
 log = logging.getLogger(__name__)
@@ -86,10 +86,9 @@ def reconstruct(
             counts = count(collection, graph, tracks)
             watch.lap("tracks")
 
-            method = "incremental" if mapper == "auto" else mapper
             if graph.only_turns(views, tracks.zoom):
-                raise ReconstructionError(explain_failure(images, counts, method))
-            first = Mapper(method, intrinsics is not None, tracks.zoom, torch.get_num_threads(), settings.seed)
+                raise ReconstructionError(explain_failure(images, counts, mapper))
+            first = Mapper(mapper, intrinsics is not None, tracks.zoom, torch.get_num_threads(), settings.seed)
             guessed = single_camera is None
             attempt = map_tracks(
                 tracks,
@@ -101,7 +100,7 @@ def reconstruct(
                 progress=settings.progress,
             )
             if not attempt.models:
-                raise ReconstructionError(explain_failure(images, counts, method))
+                raise ReconstructionError(explain_failure(images, counts, mapper))
             watch.lap("map")
 
             for model in attempt.models:
@@ -117,7 +116,7 @@ def reconstruct(
                 "format_version": FORMAT_VERSION,
                 **settings.record(collection.chain),
                 **input_folders(images, masks),
-                "mapper": method,
+                "mapper": attempt.mapper.method,
                 "intrinsics": sorted({view.source for view in attempt.views}),
                 "counts": counts | {"posed": len(poses)},
                 "computed": dict(collection.computed),
@@ -150,8 +149,8 @@ def count(collection: Collection, graph: ViewGraph, tracks: Tracks) -> dict[str,
         "images": len(collection.photos) + len(collection.unreadable),
         "pairs": len(graph.match_counts),
         "matches": sum(graph.match_counts.values()),
-        "verified_pairs": len(graph.edges),
-        "inliers": sum(len(edge.inliers) for edge in graph.edges.values()),
+        "verified_pairs": len(graph.inlier_counts),
+        "inliers": sum(graph.inlier_counts.values()),
         "connected_groups": [int(size) for size in sorted(np.bincount(graph.parts()), reverse=True) if size > 1],
         "tracks": len(lengths),
         "tracks_of_three_or_more": int((lengths > 2).sum()),
@@ -174,15 +173,15 @@ def explain_failure(images: PathLike, counts: dict[str, Any], mapper: str) -> st
 
 
 def explain_unposed(collection: Collection, graph: ViewGraph, poses: dict[str, results.Pose]) -> dict[str, str]:
-    reasons = {}
+    reasons, linked, tried = {}, neighbours(graph.inlier_counts), neighbours(graph.match_counts)
     for i, photo in enumerate(collection.photos):
         if photo.name in poses:
             continue
-        inliers = [len(edge.inliers) for pair, edge in graph.edges.items() if i in pair]
+        inliers = [*linked[i].values()]
         if not len(collection.features(photo, 0)):
             reasons[photo.name] = "No keypoints: it is blank, or its mask is empty"
         elif not inliers:
-            reasons[photo.name] = f"It matches none of the {sum(i in pair for pair in graph.match_counts)} images tried"
+            reasons[photo.name] = f"It matches none of the {len(tried[i])} images tried"
         else:
             reasons[photo.name] = (
                 f"It matches {len(inliers)} images, at best with {max(inliers)} inliers, but no pose fits"

@@ -14,9 +14,8 @@ from oma_features.colmap.mapping import Mapper
 from oma_features.core.photos import Photo
 from oma_features.sfm.collection import Pair
 from oma_features.sfm.mapping import map_tracks
-from oma_features.sfm.pairs import neighbours
 from oma_features.sfm.tracks import Tracks
-from oma_features.sfm.view_graph import STRONG_INLIERS
+from oma_features.sfm.view_graph import STRONG_INLIERS, neighbours
 
 log = logging.getLogger(__name__)
 

@@ -1,4 +1,4 @@
-"""From tracks to models: running a mapper, and trying other ways where its result looks wrong."""
+"""From tracks to models: running a mapper, checking its result against the matches, and trying other ways."""
 
 import logging
 import time
@@ -11,23 +11,26 @@ from scipy.cluster.hierarchy import DisjointSet
 
 from oma_features.colmap.cameras import View, separate_cameras
 from oma_features.colmap.database import VerifiedPair, write_database
-from oma_features.colmap.mapping import Mapper, Reconstruction, focal_spread
+from oma_features.colmap.mapping import Mapper, Reconstruction, agreement, focal_spread
 from oma_features.core.progress import progress_bar
+from oma_features.sfm.thinning import thinned
 from oma_features.sfm.tracks import Tracks
 
 log = logging.getLogger(__name__)
 
 MAPPERS = ("auto", "incremental", "global")
 TRUSTED_MATCHES, TRUSTED_SHARE = 100, 0.25
+GOOD_SHARE = 0.97  # Of the trusted matches. A model that agrees with fewer has a part missing or misplaced.
+FALSE_BELOW = 0.3  # A pair is false if no more of its matches agree with the model.
 MAX_FOCAL_SPREAD = 0.005
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Attempt:
     mapper: Mapper
     views: Sequence[View]
     models: list[Reconstruction]
-    database: Path
+    shares: np.ndarray  # For each pair, how much of it agrees with the largest model; NaN if that lacks an image.
 
     @property
     def posed(self) -> int:
@@ -51,44 +54,71 @@ def map_tracks(
     guessed_sharing: bool,
     progress: bool,
 ) -> Attempt:
-    """The best attempt, whose database is left at `database`.
+    """The best attempt, with all its points. Its database is left at `database`.
 
     `linked` is how many images the largest model could hold. With `guessed_sharing`, images without EXIF that were
     given one camera get one each if that fits clearly better.
     """
+    sizes, sure = np.array([len(pair.indices) for pair in tracks.pairs]), trusted(tracks.pairs, len(views))
 
-    def attempt(views: Sequence[View], mapper: Mapper, label: str) -> Attempt:
-        pairs = tracks.pairs if mapper.lenient else trusted(tracks.pairs, len(views))
-        write_database(database.with_stem(label), views, tracks.keypoints, pairs)
+    def attempt(views: Sequence[View], mapper: Mapper) -> Attempt:
+        pairs = [pair for pair, kept in zip(tracks.pairs, sure | mapper.lenient, strict=True) if kept]
+        write_database(database, views, tracks.keypoints, thinned(tracks.keypoints, pairs))
         with progress_bar("Mapping", len(views), progress) as advance:
-            return Attempt(mapper, views, mapper.run(database.with_stem(label), advance), database.with_stem(label))
+            models = mapper.run(database, advance)
+        database.unlink()
+        shares = agreement(models[0], tracks.pairs, tracks.zoom) if models else np.full(len(sizes), np.nan)
+        return Attempt(mapper, views, models, shares)
 
-    best = attempt(views, mapper, "first")
-    if best.posed < linked and time.monotonic() < mapper.deadline:
-        log.info("%d of %d connected images are in one model. Mapping again, with weak pairs too", best.posed, linked)
-        other = attempt(views, replace(mapper, lenient=True), "lenient")
-        best = other if other.posed > best.posed and other.explained > 0.95 * best.explained else best
+    def agreed(attempt: Attempt) -> float:
+        return float(np.nansum(attempt.shares * sizes))
+
+    first, *others = ways(mapper)
+    best, reachable = attempt(views, first), largest_part(tracks.pairs, len(views)) & sure
+    for way in others:
+        share = np.nansum((best.shares * sizes)[reachable]) / max(1, sizes[reachable].sum())
+        if (share < GOOD_SHARE or best.posed < GOOD_SHARE * linked) and time.monotonic() < mapper.deadline:
+            log.info("The model has %d of %d connected images and fits %.0f%% of the matches. Mapping again", best.posed, linked, 100 * share)
+            other = attempt(views, way)
+            best = other if agreed(other) > 1.005 * agreed(best) else best
     apart = separate_cameras(views) if guessed_sharing and linked > 2 and time.monotonic() < mapper.deadline else None
     if apart and (best.posed < 0.9 * linked or focal_spread(best.models[0]) > MAX_FOCAL_SPREAD):
         log.info("The images may not share one camera. Mapping again, with a camera each")
-        other = attempt(apart, best.mapper, "apart")
+        other = attempt(apart, best.mapper)
         best = other if other.explained > 1.08 * best.explained else best
-    best.database.rename(database)
-    return best
+
+    kept = np.where(np.isnan(best.shares), sure | best.mapper.lenient, best.shares > FALSE_BELOW)
+    write_database(database, best.views, tracks.keypoints, [tracks.pairs[row] for row in np.flatnonzero(kept)])
+    return replace(best, models=best.mapper.complete(best.models, database))
 
 
-def trusted(pairs: Sequence[VerifiedPair], images: int) -> list[VerifiedPair]:
-    """Look-alike windows and columns make small, self-consistent, false pairs.
+def ways(mapper: Mapper) -> list[Mapper]:
+    """What to try, in order."""
+    if mapper.method == "global":
+        return [mapper, replace(mapper, lenient=True)]
+    incremental = replace(mapper, method="incremental")
+    second = [replace(mapper, method="global")] if mapper.method == "auto" else []
+    return [incremental, *second, replace(incremental, lenient=True)]
+
+
+def trusted(pairs: Sequence[VerifiedPair], images: int) -> np.ndarray:
+    """A flag for each pair. Look-alike windows and columns make small, self-consistent, false pairs.
 
     A small pair is left out if both of its images have far larger ones, unless it is the best link between two parts.
     """
-    largest = np.zeros(images)
+    largest, parts, flags = np.zeros(images), DisjointSet(range(images)), np.zeros(len(pairs), bool)
     for pair in pairs:
         np.maximum.at(largest, [pair.image0, pair.image1], len(pair.indices))
+    for row, pair in sorted(enumerate(pairs), key=lambda item: -len(item[1].indices)):
+        least = min(TRUSTED_MATCHES, TRUSTED_SHARE * largest[[pair.image0, pair.image1]].min())
+        flags[row] = parts.merge(pair.image0, pair.image1) or len(pair.indices) >= least
+    return flags
+
+
+def largest_part(pairs: Sequence[VerifiedPair], images: int) -> np.ndarray:
+    """A flag for each pair of the largest connected part."""
     parts = DisjointSet(range(images))
-    return [
-        pair
-        for pair in sorted(pairs, key=lambda pair: -len(pair.indices))
-        if parts.merge(pair.image0, pair.image1)
-        or len(pair.indices) >= min(TRUSTED_MATCHES, TRUSTED_SHARE * largest[[pair.image0, pair.image1]].min())
-    ]
+    for pair in pairs:
+        parts.merge(pair.image0, pair.image1)
+    largest = max(parts.subsets(), key=len)
+    return np.array([pair.image0 in largest for pair in pairs], bool)

@@ -1,7 +1,6 @@
 """Which pairs of a collection to match."""
 
-from collections import Counter, defaultdict
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from itertools import combinations
 from pathlib import Path
 
@@ -12,17 +11,18 @@ from oma_features.core.files import PathLike
 from oma_features.formats.pair_lists import read_pairs
 from oma_features.sfm.collection import Collection, Pair
 from oma_features.sfm.retrieval import global_descriptors, most_similar
+from oma_features.sfm.screening import CLOSES_LOOP, HOPELESS, Links, screen, worth_matching
 
 METHODS = ("auto", "exhaustive", "sequential", "retrieval")
-EXHAUSTIVE_UP_TO = 25
+SCREEN_ALL_UP_TO = 25
 SEQUENTIAL_NEIGHBOURS = 8
 RETRIEVED = 10
-# Retrieval spends a fifth of all pairs, within these bounds for each photo.
-SHARE, FEWEST_PER_PHOTO = 1 / 5, 4
+LOOP_ROUNDS, LOOP_CANDIDATES = 2, 2
+IN_ORDER_SHARE = 0.8  # Of the neighbours by name. If so many overlap, the photos are a sequence.
 
 
 class PairChooser:
-    """`method` is one of `METHODS`, or a file that lists the pairs. Retrieved pairs come likeliest first."""
+    """`method` is one of `METHODS`, or a file that lists the pairs. Screened pairs come likeliest first."""
 
     def __init__(self, method: PathLike, names: list[str]) -> None:
         if method not in METHODS and not Path(method).is_file():
@@ -30,54 +30,60 @@ class PairChooser:
         self.method = method
         self.listed = None if method in METHODS else read_pairs(Path(method), names)
         self.vectors: np.ndarray | None = None  # After retrieval, the photos' global descriptors.
+        self.supports: dict[Pair, int] = {}  # Of the pairs that were screened.
 
     def choose(self, collection: Collection) -> list[Pair]:
-        count = len(collection.photos)
+        count, self.supports = len(collection.photos), {}
         if self.listed is not None:
             index = {photo.name: i for i, photo in enumerate(collection.photos)}
             return [(index[a], index[b]) for a, b in self.listed if a in index and b in index]
         if self.method == "sequential":
             return sequential(count, SEQUENTIAL_NEIGHBOURS)
-        if self.method == "exhaustive" or (self.method == "auto" and count <= EXHAUSTIVE_UP_TO):
+        if self.method == "exhaustive":
             return list(combinations(range(count), 2))
+        if self.method == "auto" and count <= SCREEN_ALL_UP_TO:
+            self.screen(collection, combinations(range(count), 2))
+            return worth_matching(self.supports)
+
         photos, turns, everyone = collection.photos, collection.turns, np.arange(count)
         self.vectors = global_descriptors(count, lambda i: collection.features(photos[i], turns[i]))
-        # Many photos choose each other, so this leaves about half of retrieval's pairs for `further`.
-        each = RETRIEVED if self.method == "auto" else round(0.8 * budget(count) / count)
-        pairs = most_similar(self.vectors, self.vectors, everyone, lambda i: everyone != i, each)
-        return list(dict.fromkeys([*pairs, *sequential(count, 2 if self.method == "auto" else 0)]))
+        self.look_for(collection, everyone, lambda _: (), RETRIEVED)
+        chain = sequential(count, 1) if self.method == "auto" and self.in_order(collection) else []
+        self.screen(collection, sequential(count, 3) if chain else [])
+        for _ in range(LOOP_ROUNDS):  # A photo's closest views crowd out those from another visit to its place.
+            self.look_for(collection, everyone, Links(worth_matching(self.supports)).within_two, LOOP_CANDIDATES)
+        return list(dict.fromkeys(worth_matching(self.supports) + chain))
 
-    def bridges(self, parts: np.ndarray, tried: Iterable[Pair]) -> list[Pair]:
-        """After retrieval: the likeliest untried pairs between photos that `parts` labels differently."""
-        if self.vectors is None:
-            return []
-        met = neighbours(dict.fromkeys(tried, 1))
+    def further(self, collection: Collection, parts: np.ndarray, linked: Iterable[Pair], tried: Mapping) -> list[Pair]:
+        """More pairs, in place of those that failed and between photos that `parts` labels differently."""
+        if self.vectors is not None:
+            outside = np.flatnonzero(parts != np.bincount(parts).argmax())  # Only the smaller parts go looking.
+            self.look_for(collection, outside, lambda i: np.flatnonzero(parts == parts[i]), RETRIEVED)
+        across = {pair: max(n, CLOSES_LOOP) for pair, n in self.supports.items() if parts[pair[0]] != parts[pair[1]]}
+        return worth_matching(self.supports | across, linked, tried)
+
+    def screen(self, collection: Collection, pairs: Iterable[Pair]) -> None:
+        found = collection.for_pairs(screen, [pair for pair in pairs if pair not in self.supports], "Screening")
+        self.supports |= {pair: each.moved for pair, each in found.items()}
+
+    def look_for(
+        self, collection: Collection, photos: np.ndarray, barred: Callable[[int], Iterable[int]], count: int
+    ) -> None:
+        """Screen each of the photos with the `count` that look most like it, of those that it has not met."""
+        assert self.vectors is not None
+        met = Links(self.supports).partners
 
         def allowed(photo: int) -> np.ndarray:
-            others = parts != parts[photo]
-            others[list(met[photo])] = False
+            others = np.ones(len(collection.photos), bool)
+            others[[photo, *met[photo], *barred(photo)]] = False
             return others
 
-        outside = np.flatnonzero(parts != np.bincount(parts).argmax())  # Only the smaller parts go looking.
-        pairs = most_similar(self.vectors, self.vectors[outside], outside, allowed, RETRIEVED)
-        return pairs if self.method == "auto" else pairs[: len(parts)]
+        self.screen(collection, most_similar(self.vectors, photos, photos, allowed, count))
 
-    def further(self, inliers: Mapping[Pair, int], tried: Mapping[Pair, int]) -> list[Pair]:
-        """While retrieval has pairs to spend: each photo with the one that its verified neighbours match best.
-
-        Those overlap far more often than the next ones that look alike. Photos with the fewest inliers go first.
-        """
-        if self.vectors is None or self.method == "auto":
-            return []
-        linked, pairs = neighbours(inliers), []
-        for photo in sorted(linked, key=lambda photo: sum(linked[photo].values())):
-            votes = Counter[Pair]()
-            for between, weight in linked[photo].items():
-                votes.update(
-                    {(min(photo, n), max(photo, n)): weight * w for n, w in linked[between].items() if n != photo}
-                )
-            pairs += [pair for pair, _ in votes.most_common() if pair not in tried][:1]
-        return list(dict.fromkeys(pairs))[: max(0, budget(len(self.vectors)) - len(tried))]
+    def in_order(self, collection: Collection) -> bool:
+        sample = sequential(len(collection.photos), 1)[:: len(collection.photos) // 50 + 1]
+        self.screen(collection, sample)
+        return bool(np.mean([self.supports[pair] >= HOPELESS for pair in sample]) >= IN_ORDER_SHARE)
 
 
 class NewcomerPairs(PairChooser):
@@ -90,30 +96,17 @@ class NewcomerPairs(PairChooser):
     def choose(self, collection: Collection) -> list[Pair]:
         pairs = [(min(pair), max(pair)) for pair in super().choose(collection)]
         is_old = np.array([photo.name in self.old for photo in collection.photos])
-        new = np.flatnonzero(~is_old)
         if self.listed is not None:
             return pairs
+        new = np.flatnonzero(~is_old)
         if self.vectors is not None:  # New photos that resemble each other most would never meet the model.
-            pairs += most_similar(self.vectors, self.vectors[new], new, lambda _: is_old, RETRIEVED)
+            self.look_for(collection, new, lambda _: new, RETRIEVED)
+        pairs += worth_matching({pair: n for pair, n in self.supports.items() if is_old[pair[0]] != is_old[pair[1]]})
         near = {i for pair in pairs if not is_old[pair[0]] for i in pair}
         return [pair for pair in dict.fromkeys(pairs) if near.issuperset(pair)]
 
-    def bridges(self, parts: np.ndarray, tried: Iterable[Pair]) -> list[Pair]:
+    def further(self, *_: object) -> list[Pair]:
         return []
-
-    def further(self, inliers: Mapping[Pair, int], tried: Mapping[Pair, int]) -> list[Pair]:
-        return []
-
-
-def budget(count: int) -> int:
-    return int(count * min(max(SHARE * (count - 1) / 2, FEWEST_PER_PHOTO), RETRIEVED))
-
-
-def neighbours(weights: Mapping[Pair, int]) -> defaultdict[int, dict[int, int]]:
-    linked = defaultdict[int, dict[int, int]](dict)
-    for (first, second), weight in weights.items():
-        linked[first][second] = linked[second][first] = weight
-    return linked
 
 
 def sequential(count: int, reach: int) -> list[Pair]:

@@ -1,9 +1,9 @@
 """Finding pictures that look alike: a global descriptor for each, and a search among those."""
 
+import tempfile
 from collections import defaultdict
 from collections.abc import Callable
 
-import cv2
 import numpy as np
 import torch
 from torch.nn import functional as F
@@ -12,26 +12,36 @@ from oma_features.core.types import Features
 from oma_features.sfm.collection import Pair
 
 WORDS = 32
-QUERIES_AT_ONCE = 256
+ROWS_AT_ONCE = 256
 
 
 def global_descriptors(count: int, features: Callable[[int], Features]) -> np.ndarray:
-    """A row of unit length for each of `count` pictures: VLAD, with words learned from their own descriptors."""
-    sample = torch.cat([features(i).descriptors[::8] for i in range(0, count, count // 64 + 1)])
+    """A row of unit length for each of `count` pictures: VLAD, with words learned from their own descriptors.
+
+    The rows lie in a temporary file, and are only mapped into memory.
+    """
+    sample = torch.cat([features(i).descriptors[::8].clone() for i in range(0, count, count // 64 + 1)])
     if len(sample) < WORDS:
         return np.ones((count, 1), np.float32)
 
     def sums(descriptors: torch.Tensor, words: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        nearest = (descriptors @ words.T).argmax(1)
+        nearest = torch.from_numpy((descriptors @ words.T).numpy().argmax(1))
         return torch.zeros_like(words).index_add(0, nearest, descriptors), nearest.bincount(minlength=WORDS)[:, None]
 
     centres = words = sample[:: len(sample) // WORDS][:WORDS]
     for _ in range(8):
         totals, counts = sums(sample, words)
         centres, words = totals / counts.clamp(min=1), F.normalize(totals)
-    per_photo = (sums(features(i).descriptors, words) for i in range(count))
-    vectors = torch.stack([F.normalize(totals - counts * centres).flatten() for totals, counts in per_photo])
-    return F.normalize(vectors - vectors.mean(0)).numpy()
+    with tempfile.TemporaryFile() as file:
+        for i in range(count):  # Written, not mapped: a full disk is then an error and not a crash.
+            totals, counts = sums(features(i).descriptors, words)
+            file.write(F.normalize(totals - counts * centres).half().numpy().tobytes())
+        file.flush()
+        vectors = np.memmap(file, np.float16, "r+", shape=(count, words.numel()))
+    mean = torch.from_numpy(vectors.mean(0, np.float32))
+    for rows in torch.from_numpy(vectors).split(ROWS_AT_ONCE):
+        rows[:] = F.normalize(rows - mean)
+    return vectors
 
 
 def most_similar(
@@ -39,16 +49,16 @@ def most_similar(
 ) -> list[Pair]:
     """Pair each owner with the `count` pictures nearest to any of its queries: every first choice, then every second...
 
-    `vectors` has a row for each picture, and `allowed(owner)` says which of them may be chosen.
+    `queries` are rows of `vectors`, whose first rows are the pictures'. `allowed(owner)` has a flag for each picture.
     """
-    hits = defaultdict[int, list[tuple[float, int]]](list)
-    for start in range(0, len(owners), QUERIES_AT_ONCE):
-        rows = slice(start, start + QUERIES_AT_ONCE)
-        mask = np.array([allowed(owner) for owner in owners[rows]], np.uint8)
-        for owner, found in zip(
-            owners[rows], cv2.BFMatcher().knnMatch(queries[rows], vectors, count, mask), strict=True
-        ):
-            hits[int(owner)] += [(hit.distance, hit.trainIdx) for hit in found]
+    hits, table = defaultdict[int, list[tuple[float, int]]](list), torch.from_numpy(vectors)
+    for start in range(0, len(owners), ROWS_AT_ONCE):
+        asking = owners[start : start + ROWS_AT_ONCE].tolist()
+        asked, free = table[queries[start : start + ROWS_AT_ONCE]].float(), np.array([*map(allowed, asking)])
+        likeness = torch.cat([asked @ rows.float().T for rows in table[: free.shape[1]].split(ROWS_AT_ONCE)], 1)
+        values, others = likeness.masked_fill_(torch.from_numpy(~free), -2).topk(min(count, free.shape[1]))
+        for owner, *found in zip(asking, values.tolist(), others.tolist(), strict=True):
+            hits[owner] += [(-value, other) for value, other in zip(*found, strict=True) if value > -2]
     ranked = sorted(
         (rank, min(owner, other), max(owner, other))
         for owner, found in hits.items()

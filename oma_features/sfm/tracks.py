@@ -4,7 +4,7 @@ Match ends that lie close together become one keypoint. The keypoints then move,
 match again says what its alignment measured.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numba
@@ -35,10 +35,7 @@ class Tracks:
 
     def lengths(self) -> np.ndarray:
         """The number of keypoints in each track."""
-        starts = np.cumsum([0, *map(len, self.keypoints)])
-        links = np.concatenate([np.empty((0, 2), int), *(p.indices + starts[[p.image0, p.image1]] for p in self.pairs)])
-        graph = coo_array((np.ones(len(links)), links.T), (starts[-1],) * 2)
-        lengths = np.bincount(connected_components(graph, directed=False)[1])
+        lengths = np.bincount(track_labels(self.keypoints, self.pairs)[1])
         return lengths[lengths > 1]
 
     def among(self, images: Sequence[int]) -> "Tracks":
@@ -49,9 +46,17 @@ class Tracks:
         return Tracks([self.keypoints[i] for i in images], [self.colours[i] for i in images], pairs, self.zoom)
 
 
+def track_labels(keypoints: Sequence[np.ndarray], pairs: Sequence[VerifiedPair]) -> tuple[np.ndarray, np.ndarray]:
+    """With all images' keypoints in one list: where each image starts and the last ends, and each keypoint's track."""
+    starts = np.cumsum([0, *map(len, keypoints)], dtype=np.int32)
+    links = np.concatenate([np.empty((0, 2), np.int32), *(p.indices + starts[[p.image0, p.image1]] for p in pairs)])
+    graph = coo_array((np.ones(len(links), bool), links.T), (starts[-1],) * 2)
+    return starts, connected_components(graph, directed=False)[1]
+
+
 def build_tracks(collection: Collection, graph: ViewGraph) -> Tracks:
     zooms = np.array([max(1, max(photo.size) / collection.chain.max_size) for photo in collection.photos])
-    keypoints, pairs = merge_matches(graph.edges, zooms)
+    keypoints, pairs = merge_matches(graph.inlier_counts, graph.edge, zooms)
 
     def look(image: int) -> tuple[np.ndarray, np.ndarray]:
         """Which keypoints are still inside the image and its mask, now that they have moved, and their colours."""
@@ -61,7 +66,7 @@ def build_tracks(collection: Collection, graph: ViewGraph) -> Tracks:
         return allowed, picture.bytes[y, x]
 
     allowed, colours = zip(*run_all(look, range(len(zooms)), "Colouring", collection.progress), strict=True)
-    new_rows = [np.where(each, np.cumsum(each) - 1, -1) for each in allowed]
+    new_rows = [np.where(each, np.cumsum(each, dtype=np.int32) - 1, -1) for each in allowed]
     for i, pair in enumerate(pairs):
         indices = np.column_stack(
             [new_rows[pair.image0][pair.indices[:, 0]], new_rows[pair.image1][pair.indices[:, 1]]]
@@ -71,49 +76,64 @@ def build_tracks(collection: Collection, graph: ViewGraph) -> Tracks:
     return Tracks(keypoints, list(colours), [pair for pair in pairs if len(pair.indices)], float(np.median(zooms)))
 
 
-def merge_matches(edges: dict[Pair, Edge], zooms: np.ndarray) -> tuple[list[np.ndarray], list[VerifiedPair]]:
-    """Each image's keypoints, and one-to-one matches between them. `zooms` is image pixels to a working pixel."""
-    pairs = sorted(edges, key=lambda pair: -len(edges[pair].inliers))
+def merge_matches(
+    counts: Mapping[Pair, int], edge: Callable[[Pair], Edge], zooms: np.ndarray
+) -> tuple[list[np.ndarray], list[VerifiedPair]]:
+    """Each image's keypoints, and one-to-one matches between them.
+
+    `counts` has the inliers of each pair's `edge`, which is read once. `zooms` is image pixels to a working pixel.
+    """
+    pairs = sorted(counts, key=lambda pair: -counts[pair])
     if not pairs:
         return [np.empty((0, 2)) for _ in zooms], []
-    matches = [edges[pair].inliers for pair in pairs]
-    pair_of = np.repeat(np.arange(len(pairs)), [len(each) for each in matches])
-    images = np.array(pairs)[pair_of].T  # (2, M), like `ends` and `nodes`.
-    ends = np.stack(
-        [np.concatenate([getattr(m, side).numpy() for m in matches]) for side in ("keypoints0", "keypoints1")]
-    )
-    ends = ends / zooms[images][..., None]
-    affines = [each.affines.numpy() for each in matches if each.affines is not None]
-    detected = not affines and any(each.indices is not None for each in matches)
+    stops = np.cumsum([counts[pair] for pair in pairs])
+    spans = {pair: slice(stop - counts[pair], stop) for pair, stop in zip(pairs, stops, strict=True)}
+    ends, maps = np.empty((2, stops[-1], 2), np.float32), np.empty((stops[-1], 2, 2), np.float32)
+    geometries, aligned, detected = {}, False, False
+    for (i, j), span in spans.items():
+        found = edge((i, j))
+        matches, geometries[i, j] = found.inliers, found.F
+        ends[:, span] = matches.keypoints0.numpy() / zooms[i], matches.keypoints1.numpy() / zooms[j]
+        if matches.affines is not None:
+            maps[span], aligned = matches.affines.numpy() * (zooms[i] / zooms[j]), True
+        detected |= matches.indices is not None
 
-    # Ends in first images lead: they are detected keypoints, which several pairs have in common.
-    nodes, positions, owners = cluster(ends.reshape(-1, 2), images.ravel(), 0.01 if detected else SNAP_PX)
-    nodes = nodes.reshape(2, -1)
-    residuals = np.linalg.norm(positions[nodes] - ends, axis=2).sum(0)
-    if affines:
-        maps = np.concatenate(affines) * (zooms[images[0]] / zooms[images[1]])[:, None, None]
+    nodes, positions, starts = cluster(ends, spans, len(zooms), 0.01 if detected and not aligned else SNAP_PX)
+    if aligned:
         positions, residuals = settle(positions, nodes, ends, maps)
-    rows = np.argsort(residuals, kind="stable")
-    rows = rows[residuals[rows] < MAX_RESIDUAL_PX] if affines else rows
-    for side in nodes:  # Of the matches that share a keypoint within a pair, the closest stays.
-        rows = rows[np.sort(np.unique(pair_of[rows] * len(positions) + side[rows], return_index=True)[1])]
-    rows.sort()
+    else:
+        residuals = np.linalg.norm(positions[nodes] - ends, axis=2).sum(0)
+    kept, used = {}, np.zeros(len(positions), bool)
+    for pair, span in spans.items():
+        rows = span.start + np.argsort(residuals[span], kind="stable")
+        rows = rows[residuals[rows] < MAX_RESIDUAL_PX] if aligned else rows
+        for side in nodes:  # Of the matches that share a keypoint within a pair, the closest stays.
+            rows = rows[np.sort(np.unique(side[rows], return_index=True)[1])]
+        kept[pair] = nodes[:, np.sort(rows)].T
+        used[kept[pair]] = True
 
-    used, nodes = np.unique(nodes[:, rows], return_inverse=True)
-    starts = np.searchsorted(owners[used], np.arange(len(zooms)))
-    keypoints = np.split(positions[used] * zooms[owners[used], None], starts[1:])
-    indices = np.split((nodes - starts[images[:, rows]]).T, np.searchsorted(pair_of[rows], np.arange(1, len(pairs))))
-    return keypoints, [VerifiedPair(*p, i, edges[p].F) for p, i in zip(pairs, indices, strict=True) if len(i)]
+    before = np.concatenate([[0], np.cumsum(used)]).astype(np.int32)  # How many nodes in use come before each.
+    keypoints = [xy * zoom for xy, zoom in zip(np.split(positions[used], before[starts[1:]]), zooms, strict=True)]
+    merged = (VerifiedPair(*p, before[rows] - before[starts[[*p]]], geometries[p]) for p, rows in kept.items())
+    return keypoints, [pair for pair in merged if len(pair.indices)]
 
 
-def cluster(xy: np.ndarray, images: np.ndarray, radius: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Each point's node, and the nodes' positions and images. Nodes are ordered by image."""
-    leaders, order = np.empty(len(xy), int), np.argsort(images, kind="stable")
-    starts = np.flatnonzero(np.diff(images[order], prepend=-1))
-    for start, rows in zip(starts, np.split(order, starts[1:]), strict=True):
-        leaders[rows] = start + group_points(xy[rows], radius)
-    first, nodes = np.unique(leaders, return_inverse=True)
-    return nodes, xy[order[first]], images[order[first]]
+def cluster(
+    ends: np.ndarray, spans: Mapping[Pair, slice], images: int, radius: float
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each end's node (2, M), the nodes' positions, and each image's first node."""
+    members: list[list[np.ndarray]] = [[] for _ in range(images)]
+    for side in (0, 1):  # Ends in first images lead: they are detected keypoints, which several pairs have in common.
+        for pair, span in spans.items():
+            members[pair[side]].append(np.arange(span.start, span.stop, dtype=np.int32) + side * ends.shape[1])
+    xy, nodes, positions, starts = ends.reshape(-1, 2), np.empty(ends.size // 2, np.int32), [], [0]
+    for parts in members:
+        rows = np.concatenate([np.empty(0, np.int32), *parts])
+        leaders, numbers = np.unique(group_points(xy[rows], radius), return_inverse=True)
+        nodes[rows] = starts[-1] + numbers
+        positions.append(xy[rows[leaders]])
+        starts.append(starts[-1] + len(leaders))
+    return nodes.reshape(2, -1), np.concatenate(positions, dtype=float), np.array(starts[:-1])
 
 
 def settle(
@@ -121,14 +141,11 @@ def settle(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Move the nodes so that node1 = end1 + A (node0 - end0) for each match, by reweighted least squares."""
 
-    def misfit(at: np.ndarray) -> np.ndarray:
-        return at[nodes[1]] - ends[1] - np.einsum("nij,nj->ni", maps, at[nodes[0]] - ends[0])
-
-    start, shifts = misfit(positions), np.zeros_like(positions)
-    weights = np.ones(len(start))
+    start, shifts = misfits(positions, nodes, ends, maps), np.zeros_like(positions)
+    weights = np.ones(len(start), np.float32)
     for _ in range(3):
         shifts = solve(shifts, nodes, maps, start, weights)
-        residuals = np.linalg.norm(misfit(positions + shifts), axis=1)
+        residuals = np.linalg.norm(misfits(positions + shifts, nodes, ends, maps), axis=1)
         weights = 1 / (1 + (residuals / ROBUST_SCALE_PX) ** 2)
     return positions + shifts, residuals
 
@@ -138,10 +155,21 @@ def solve(
 ) -> np.ndarray:
     """Conjugate gradients on the normal equations, without forming them."""
     size, nothing = shifts.size, np.zeros_like(start)
-    degrees = np.bincount(nodes.ravel(), np.tile(weights, 2), len(shifts)).repeat(2) + STIFFNESS
+    degrees = np.repeat(sum(np.bincount(side, weights, len(shifts)) for side in nodes), 2) + STIFFNESS
     normal = LinearOperator((size, size), lambda x: gradient(x.reshape(-1, 2), nodes, maps, nothing, weights).ravel())
     target = -gradient(np.zeros_like(shifts), nodes, maps, start, weights).ravel()
     return cg(normal, target, shifts.ravel(), rtol=1e-3, maxiter=40, M=diags_array(1 / degrees))[0].reshape(-1, 2)
+
+
+@numba.njit(cache=True, nogil=True, fastmath=True)
+def misfits(positions: np.ndarray, nodes: np.ndarray, ends: np.ndarray, maps: np.ndarray) -> np.ndarray:
+    errors = np.empty_like(ends[0])
+    for m in range(len(errors)):
+        dx, dy = positions[nodes[0, m], 0] - ends[0, m, 0], positions[nodes[0, m], 1] - ends[0, m, 1]
+        for axis in range(2):
+            expected = ends[1, m, axis] + maps[m, axis, 0] * dx + maps[m, axis, 1] * dy
+            errors[m, axis] = positions[nodes[1, m], axis] - expected
+    return errors
 
 
 @numba.njit(cache=True, nogil=True, fastmath=True)

@@ -2,14 +2,16 @@
 
 import logging
 from collections import defaultdict
+from collections.abc import Mapping
 
 import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
 
-from oma_features.matchers.turns import TURNS, UPRIGHT_FAVOUR, evidence, support
+from oma_features.matchers.turns import TURNS, UPRIGHT_FAVOUR, evidence
 from oma_features.sfm.collection import Collection, Pair
 from oma_features.sfm.pairs import RETRIEVED, PairChooser
 from oma_features.sfm.retrieval import global_descriptors, most_similar
+from oma_features.sfm.screening import screen
 
 log = logging.getLogger(__name__)
 
@@ -22,9 +24,10 @@ def plan_pairs(collection: Collection, chooser: PairChooser) -> list[Pair]:
     pairs = chooser.choose(collection)
     if collection.chain.extractor.oriented:
         return pairs
-    parts = upright_parts(collection, pairs)
+    considered = chooser.supports or dict.fromkeys(pairs, 0)
+    parts = upright_parts(collection, considered)
     sizes = np.bincount(parts)
-    doubtful = set(pairs) | (retrieved_across(collection, parts) if chooser.vectors is not None else set())
+    doubtful = considered if chooser.vectors is None else {*pairs, *retrieved_across(collection, parts)}
     # Only the photo of the smaller part is turned, so the largest part is scouted once, not four times.
     by_size = {i: (-sizes[part], part) for i, part in enumerate(parts)}
     across = [(i, j) if by_size[i] < by_size[j] else (j, i) for i, j in sorted(doubtful) if parts[i] != parts[j]]
@@ -52,15 +55,16 @@ def weigh(collection: Collection, pair: Pair) -> np.ndarray:
     return evidence(collection.scout(first, 0), [collection.scout(second, turn) for turn in TURNS])
 
 
-def upright_parts(collection: Collection, pairs: list[Pair]) -> np.ndarray:
-    """A label for each photo. Photos share one if pairs that surely match as they are connect them."""
-    parts, photos = DisjointSet(range(len(collection.photos))), collection.photos
-    for i, j in sorted(pairs, key=lambda pair: abs(pair[0] - pair[1])):
-        if not parts.connected(i, j):
-            features = collection.features(photos[i], 0), collection.features(photos[j], 0)
-            if support(*features, collection.chain.max_size) >= LINK_SUPPORT:
-                parts.merge(i, j)
-    return np.unique([parts[i] for i in range(len(photos))], return_inverse=True)[1]
+def upright_parts(collection: Collection, pairs: Mapping[Pair, int]) -> np.ndarray:
+    """A label for each photo. Photos share one if pairs that surely match as they are connect them.
+
+    Pairs with more support, as far as it is known, are asked first, and then neighbours by name.
+    """
+    parts = DisjointSet(range(len(collection.photos)))
+    for pair in sorted(pairs, key=lambda pair: (-pairs[pair], abs(pair[0] - pair[1]))):
+        if not parts.connected(*pair) and screen(collection, pair).total >= LINK_SUPPORT:
+            parts.merge(*pair)
+    return np.unique([parts[i] for i in range(len(collection.photos))], return_inverse=True)[1]
 
 
 def retrieved_across(collection: Collection, parts: np.ndarray) -> set[Pair]:
@@ -73,7 +77,7 @@ def retrieved_across(collection: Collection, parts: np.ndarray) -> set[Pair]:
     vectors = global_descriptors(len(copies), lambda n: collection.scout(collection.photos[copies[n][0]], copies[n][1]))
     rows = np.r_[outside, count : len(copies)]
     owners = np.array(copies)[rows, 0]
-    return set(most_similar(vectors[:count], vectors[rows], owners, lambda i: parts != parts[i], RETRIEVED))
+    return set(most_similar(vectors, rows, owners, lambda i: parts != parts[i], RETRIEVED))
 
 
 def agree(sizes: np.ndarray, links: np.ndarray, found: list[np.ndarray]) -> np.ndarray:

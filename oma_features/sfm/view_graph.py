@@ -3,8 +3,9 @@
 import logging
 import math
 import time
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 from scipy.sparse import coo_array
@@ -12,8 +13,10 @@ from scipy.sparse.csgraph import connected_components
 
 from oma_features.colmap.cameras import View
 from oma_features.core.types import Matches
+from oma_features.geometry.alignment import correlations_in_place
 from oma_features.geometry.poses import turn_misfit_px
 from oma_features.geometry.two_view import Kind, estimate
+from oma_features.matchers.turns import STILL_PX
 from oma_features.sfm.collection import Collection, Pair
 from oma_features.sfm.pairs import PairChooser
 from oma_features.sfm.store import Arrays, key_of
@@ -21,31 +24,32 @@ from oma_features.sfm.turns import plan_pairs
 
 log = logging.getLogger(__name__)
 
-REVISION = 1  # As in `collection.py`.
+REVISION = 3  # As in `collection.py`.
 THRESHOLDS_PX = {"essential": 1.5, "fundamental": 3.0}  # The second leaves room for unknown lens distortion.
-STILL_PX = 1.5
+STILL_CORRELATION = 0.75
 STRONG_INLIERS = 50
-BRIDGE_ROUNDS = 3
+FURTHER_ROUNDS = 3
 
 
 @dataclass(frozen=True, eq=False)
 class Edge:
     inliers: Matches
     F: np.ndarray  # Between undistorted pixels of COLMAP's frame.
+    matched: int = 0  # How many matches the inliers are of. A pair that failed has no inliers.
 
 
 @dataclass(frozen=True, eq=False)
 class ViewGraph:
-    size: int
-    edges: dict[Pair, Edge]
-    match_counts: dict[Pair, int]  # For every pair that was tried.
+    """Only counts are held. The matches stay in the store."""
 
-    def inlier_counts(self) -> dict[Pair, int]:
-        return {pair: len(edge.inliers) for pair, edge in self.edges.items()}
+    size: int
+    edge: Callable[[Pair], Edge]
+    inlier_counts: dict[Pair, int] = field(default_factory=dict)  # For every pair that was verified.
+    match_counts: dict[Pair, int] = field(default_factory=dict)  # For every pair that was tried.
 
     def parts(self, min_inliers: int = 0) -> np.ndarray:
         """A label for each photo; connected photos share theirs."""
-        pairs = np.array([pair for pair, edge in self.edges.items() if len(edge.inliers) >= min_inliers], int)
+        pairs = np.array([pair for pair, count in self.inlier_counts.items() if count >= min_inliers], int)
         links = coo_array((np.ones(len(pairs)), pairs.reshape(-1, 2).T), (self.size, self.size))
         return connected_components(links, directed=False)[1]
 
@@ -61,8 +65,15 @@ class ViewGraph:
             allowed = min(2 * zoom, 0.015 * np.median(np.linalg.norm(xy1 - xy0, axis=1)))
             return turn_misfit_px(xy0, xy1, view0.K[0, 0] * factors) < allowed
 
-        strong = {pair: edge.inliers for pair, edge in self.edges.items() if len(edge.inliers) >= STRONG_INLIERS}
-        return bool(strong) and all(turns(*item) for item in strong.items())
+        strong = [pair for pair, count in self.inlier_counts.items() if count >= STRONG_INLIERS]
+        return bool(strong) and all(turns(pair, self.edge(pair).inliers) for pair in strong)
+
+
+def neighbours(weights: Mapping[Pair, int]) -> defaultdict[int, dict[int, int]]:
+    linked = defaultdict[int, dict[int, int]](dict)
+    for (first, second), weight in weights.items():
+        linked[first][second] = linked[second][first] = weight
+    return linked
 
 
 def build_view_graph(
@@ -74,36 +85,38 @@ def build_view_graph(
     find_turns: bool = True,
 ) -> ViewGraph:
     """Past the `deadline`, on the clock of `time.monotonic`, only the likeliest pairs are still matched."""
-    graph = ViewGraph(len(views), {}, {})
+    graph = ViewGraph(len(views), lambda pair: verify_pair(collection, views, pair, seed))
 
     def batches() -> Iterator[list[Pair]]:
         pairs = plan_pairs(collection, chooser) if find_turns else chooser.choose(collection)
         log.info("Matching %d pairs of %d images", len(pairs), len(views))
         step = max(1, len(pairs)) if deadline == math.inf else 2 * len(views)
         yield from (pairs[start : start + step] for start in range(0, len(pairs), step))
-        for _ in range(BRIDGE_ROUNDS):
-            yield chooser.bridges(graph.parts(STRONG_INLIERS), graph.match_counts)
-        while pairs := chooser.further(graph.inlier_counts(), graph.match_counts):
-            yield pairs
+        for _ in range(FURTHER_ROUNDS):
+            yield chooser.further(collection, graph.parts(STRONG_INLIERS), graph.inlier_counts, graph.match_counts)
+
+    def count(here: Collection, pair: Pair) -> tuple[int, int]:
+        edge = verify_pair(here, views, pair, seed)
+        return edge.matched, len(edge.inliers)
 
     for pairs in batches():
-        verified = collection.for_pairs(lambda here, pair: verify_pair(here, views, pair, seed), sorted(pairs))
-        graph.match_counts.update({pair: count for pair, (count, _) in verified.items()})
-        graph.edges.update({pair: edge for pair, (_, edge) in verified.items() if edge is not None})
+        for pair, (matched, inliers) in collection.for_pairs(count, sorted(pairs)).items():
+            graph.match_counts[pair] = matched
+            if inliers:
+                graph.inlier_counts[pair] = inliers
         if time.monotonic() > deadline:
             break
     return graph
 
 
-def verify_pair(collection: Collection, views: Sequence[View], pair: Pair, seed: int) -> tuple[int, Edge | None]:
+def verify_pair(collection: Collection, views: Sequence[View], pair: Pair, seed: int) -> Edge:
     matches, (view0, view1) = collection.matches(pair), (views[i] for i in pair)
     calibrated = view0.source == view1.source == "given"
 
     def verify() -> Arrays:
         xy0, xy1 = view0.undistorted(matches.keypoints0.numpy()), view1.undistorted(matches.keypoints1.numpy())
         zoom = max(1, max(*view0.photo.size, *view1.photo.size) / collection.chain.max_size)
-        # What stays put says nothing of the motion: a watermark, or the room behind a turntable.
-        moved = (matches.keypoints0 - matches.keypoints1).norm(dim=1).numpy() > STILL_PX * zoom
+        moved = moving(collection, pair, matches, zoom)
         rows = np.flatnonzero(moved & np.isfinite(xy0 + xy1).all(1))  # A fisheye's corners have no pinhole image.
         kind: Kind = "essential" if calibrated else "fundamental"
         # Refined matches are mostly right, unless the pair is false.
@@ -115,4 +128,18 @@ def verify_pair(collection: Collection, views: Sequence[View], pair: Pair, seed:
     cameras = [(view.camera.model_name, view.camera.params.tolist()) for view in (view0, view1)]
     key = key_of("geometry", REVISION, collection.match_key(pair), cameras, calibrated, seed)
     record = collection.store.remember(key, verify)
-    return len(matches), Edge(matches[record["inliers"]], record["F"]) if "F" in record else None
+    return Edge(matches[record["inliers"]], record.get("F", np.zeros((3, 3))), len(matches))
+
+
+def moving(collection: Collection, pair: Pair, matches: Matches, zoom: float) -> np.ndarray:
+    """What stays put says nothing of the motion: a watermark, or the room behind a turntable.
+
+    Matches that slide along something that stays, such as the table's rim, are dropped too.
+    """
+    ends = matches.keypoints0.numpy(), matches.keypoints1.numpy()
+    moved = np.linalg.norm(ends[0] - ends[1], axis=1) > STILL_PX * zoom
+    if matches.image_size0 == matches.image_size1:
+        first, second = (collection.picture(collection.photos[i], 0) for i in pair)
+        for xy in ends:
+            moved &= correlations_in_place(first.grey, second.grey, first.to_working(xy)) < STILL_CORRELATION
+    return moved

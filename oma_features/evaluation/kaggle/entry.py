@@ -103,8 +103,8 @@ def write_entry(
             images: dict[int, Any] = {row: paths[row] for row in rows}
             if year.number == 2022:
                 return solve_pairs(images, settings, until)
-            method, kept = "incremental" if mapper == "auto" else mapper, Path(store or Path(scratch, STORE))
-            return solve_folder(images, settings, until, pairs=pairs, mapper=method, store=kept)
+            kept = Path(store or Path(scratch, STORE))
+            return solve_folder(images, settings, until, pairs=pairs, mapper=mapper, store=kept)
 
         for name, solution in solve_in_time(
             groups, solve, start + USED_SHARE * (time_budget_s or math.inf) - RESERVE_S

@@ -90,7 +90,7 @@ def solve_folder(
         hurried = not find_turns or time.monotonic() > matched_by
         tracks = build_tracks(collection, graph)
         how = Mapper(mapper, False, tracks.zoom, torch.get_num_threads(), settings.seed, deadline=deadline)
-        clusters = map_clusters(photos, graph.inlier_counts(), tracks, how, settings.progress)
+        clusters = map_clusters(photos, graph.inlier_counts, tracks, how, settings.progress)
     for number, cluster in enumerate(clusters):
         solution.clusters |= {rows[photos[i].name]: number for i in cluster}
         solution.answers |= {rows[photos[i].name]: pose for i, pose in cluster.items() if pose is not None}
