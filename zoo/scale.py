@@ -51,7 +51,9 @@ def ours(folder: Path, out: Path, threads: int) -> dict[str, float]:
 def colmap(folder: Path, out: Path, threads: int) -> dict[str, float]:
     """What COLMAP's manual advises for this size: a vocabulary tree, and the global mapper. Building the tree is free."""
     database, start = out / "database.db", time.perf_counter()
-    reader = pycolmap.ImageReaderOptions(camera_model="PINHOLE", camera_params=f"{FOCAL},{FOCAL},{SIZE[0] / 2},{SIZE[1] / 2}")
+    reader = pycolmap.ImageReaderOptions(
+        camera_model="PINHOLE", camera_params=f"{FOCAL},{FOCAL},{SIZE[0] / 2},{SIZE[1] / 2}"
+    )
     sift = pycolmap.FeatureExtractionOptions(num_threads=threads)
     pycolmap.extract_features(database, folder / "images", [], pycolmap.CameraMode.SINGLE, reader, sift)
     extracted = time.perf_counter() - start
@@ -64,7 +66,9 @@ def colmap(folder: Path, out: Path, threads: int) -> dict[str, float]:
     tree.write(out / "tree.bin")
 
     start = time.perf_counter() - extracted
-    pairing = pycolmap.VocabTreePairingOptions(vocab_tree_path=out / "tree.bin", num_images=RETRIEVED, num_threads=threads)
+    pairing = pycolmap.VocabTreePairingOptions(
+        vocab_tree_path=out / "tree.bin", num_images=RETRIEVED, num_threads=threads
+    )
     pycolmap.match_vocabtree(database, pycolmap.FeatureMatchingOptions(num_threads=threads), pairing)
     matched = time.perf_counter() - start
     print(f"COLMAP: extracted after {extracted:.0f} s, matched after {matched:.0f} s", file=sys.stderr, flush=True)

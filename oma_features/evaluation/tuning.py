@@ -19,7 +19,14 @@ log = logging.getLogger(__name__)
 
 RATIOS = (0.8, 0.85, 0.9, 0.95, 0.99, 1.0)
 THRESHOLDS_PX = (0.25, 0.5, 0.75, 1.0, 1.5, 2.0)
-KEPT = ("matcher", "max_keypoints", "max_size", "refine", "growth_rounds")  # The choice holds only with these.
+KEPT = (
+    "matcher",
+    "max_keypoints",
+    "max_size",
+    "refine",
+    "growth_rounds",
+    "effort",
+)  # The choice holds only with these.
 
 
 def tune(

@@ -70,7 +70,8 @@ def support(features0: Features, features1: Features, max_size: int) -> Support:
         return Support(0, 0)
     rows = mutual_neighbours(best[0].descriptors, best[1].descriptors, 1.0)
     xy0, xy1 = (
-        (f.keypoints[row] * min(1, max_size / max(f.image_size))).cpu().numpy() for f, row in zip(best, rows, strict=True)
+        (f.keypoints[row] * min(1, max_size / max(f.image_size))).cpu().numpy()
+        for f, row in zip(best, rows, strict=True)
     )
     kept = filter_matches(xy0, xy1)[0]
     return Support(len(kept), int((np.linalg.norm(xy0[kept] - xy1[kept], axis=1) > STILL_PX).sum()))

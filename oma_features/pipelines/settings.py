@@ -24,9 +24,15 @@ from oma_features.zoo.model import Model
 from oma_features.zoo.registry import families, load
 
 PRESETS: dict[str, dict[str, Any]] = {
-    "fast": {"extractor": "lanet.oma-small", "max_keypoints": 1024, "max_size": 800, "growth_rounds": 2},
-    "balanced": {"extractor": "lanet.oma-small", "max_keypoints": 2048, "max_size": 1024, "growth_rounds": 4},
-    "best": {"extractor": "lanet.oma", "max_keypoints": 4096, "max_size": 1600, "growth_rounds": 4},
+    "fast": {"extractor": "lanet.oma-small", "max_keypoints": 1024, "max_size": 800, "growth_rounds": 2, "effort": 0},
+    "balanced": {
+        "extractor": "lanet.oma-small",
+        "max_keypoints": 2048,
+        "max_size": 1024,
+        "growth_rounds": 4,
+        "effort": 1,
+    },
+    "best": {"extractor": "lanet.oma", "max_keypoints": 4096, "max_size": 1600, "growth_rounds": 4, "effort": 2},
 }
 OBJECT_MATCHERS = {
     "fast": {"min_side": 224, "max_side": 224, "rounds": 2},
@@ -47,6 +53,7 @@ class Options(TypedDict, total=False):
     max_size: int | None
     refine: bool | None
     growth_rounds: int | None
+    effort: int | None
     ratio: float | None
     threshold_px: float | None
     weights: PathLike | None
@@ -65,6 +72,7 @@ class Settings:
     max_size: int
     refine: bool = True
     growth_rounds: int
+    effort: int
     ratio: float | None = None
     threshold_px: float | None = None  # Of the inliers of a single, scored or submitted pair.
     weights: PathLike | None = None
@@ -94,6 +102,8 @@ class Settings:
             value = getattr(self, name)
             if value is not None and (type(value) is not int or not least <= value < 2**31):
                 raise InputError(f"{name} must be a whole number from {least}, not {value!r}")
+        if self.effort not in (0, 1, 2):
+            raise InputError(f"effort must be 0, 1 or 2, not {self.effort!r}")
         kinds: dict[str, Any] = {
             "refine": bool,
             "progress": bool,
@@ -125,7 +135,9 @@ class Settings:
             members = extractor.members if isinstance(extractor, Merged) else [extractor]
             paired = [matcher.paired_with(member.checkpoint.name) for member in members]
             matcher = matcher if paired[1:] else paired[0]
-        return MatchingChain(extractor, matcher, self.max_keypoints, self.max_size, self.refine, self.growth_rounds)
+        return MatchingChain(
+            extractor, matcher, self.max_keypoints, self.max_size, self.refine, self.growth_rounds, self.effort
+        )
 
     def model(self, choice: PathLike | Model, **options: Any) -> Model:
         if isinstance(choice, Model):
@@ -148,7 +160,7 @@ class Settings:
         """What a result's summary says about how it was made."""
         models = {"extractor": chain.extractor, "matcher": chain.matcher}
         checkpoints = {role: replace(model.checkpoint, config=model.config) for role, model in models.items()}
-        names = "preset", "max_keypoints", "max_size", "refine", "growth_rounds"
+        names = "preset", "max_keypoints", "max_size", "refine", "growth_rounds", "effort"
         return self.record_of(checkpoints, chain.extractor.device, *names)
 
     def record_of(self, checkpoints: Mapping[str, Checkpoint], device: torch.device, *names: str) -> dict[str, Any]:

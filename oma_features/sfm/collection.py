@@ -1,8 +1,9 @@
 """The features and matches of a folder of photos, each computed once and kept in the store."""
 
 import logging
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any, Protocol
 
@@ -14,15 +15,16 @@ from oma_features.core.images import Picture
 from oma_features.core.orientation import stored_size
 from oma_features.core.parallel import Item, Result, run_all
 from oma_features.core.photos import Photo
-from oma_features.core.types import Features, Matches, Rows
+from oma_features.core.types import Features, Matches, Rows, Size
 from oma_features.matchers.chain import MatchingChain
+from oma_features.matchers.tilts import UPRIGHT, Tilt
 from oma_features.matchers.turns import TAGS, scout, turned, turned_back
 from oma_features.sfm.store import Arrays, key_of
 
 log = logging.getLogger(__name__)
 
 # Raise one whenever a change to the code changes what its stage gives for the same input, weights and settings.
-FEATURES_REVISION, MATCHES_REVISION = 1, 1
+FEATURES_REVISION, MATCHES_REVISION = 1, 2
 BLOCK = 32  # Pairs are worked through block by block, so that their images stay decoded.
 
 Pair = tuple[int, int]  # Positions in `Collection.photos`.
@@ -82,6 +84,7 @@ class Collection:
         self.prepared = lru_cache(2 * BLOCK)(lambda photo, turn: chain.prepare(self.picture(photo, turn)))
         self.features: Callable[[Photo, int], Features] = lru_cache(2 * BLOCK)(self.stored_features)
         self.scout: Callable[[Photo, int], Features] = lru_cache(8 * BLOCK)(partial(self.stored_features, small=True))
+        self.tilted: Callable[[Photo, int, Tilt], Features] = lru_cache(2 * BLOCK)(self.tilted_features)
 
     def decoded(self, photo: Photo, turn: int) -> Picture:
         return turned(self.picture(photo, 0), turn) if turn else photo.picture(self.chain.max_size)
@@ -90,31 +93,59 @@ class Collection:
         return key_of(self.extraction, photo.digest, turn, small)
 
     def stored_features(self, photo: Photo, turn: int, small: bool = False) -> Features:
-        def extract() -> Arrays:
+        def extract() -> Features:
             if small:
-                arrays = to_arrays(scout(self.chain.extractor, self.picture(photo, 0), turn))
-            else:
-                arrays = to_arrays(self.chain.extract(self.picture(photo, turn)))
-            return arrays | {"descriptors": torch.from_numpy(arrays["descriptors"]).half().numpy()}
+                return scout(self.chain.extractor, self.picture(photo, 0), turn)
+            return self.chain.extract(self.picture(photo, turn))
 
-        fields = to_tensors(self.store.remember(self.features_key(photo, turn, small), extract))
+        return self.remembered(self.features_key(photo, turn, small), extract, stored_size(photo.size, TAGS[turn]))
+
+    def tilted_features(self, photo: Photo, turn: int, tilt: Tilt) -> Features:
+        if tilt == UPRIGHT:
+            return self.features(photo, turn)
+        picture, key = self.picture(photo, turn), key_of(self.features_key(photo, turn), tilt)
+        return self.remembered(key, lambda: self.chain.extract(tilt.of(picture)), tilt.frame(picture)[1])
+
+    def remembered(self, key: str, extract: Callable[[], Features], size: Size) -> Features:
+        def halved() -> Arrays:
+            features = extract()
+            return to_arrays(replace(features, descriptors=features.descriptors.half()))
+
+        fields = to_tensors(self.store.remember(key, halved))
         fields["descriptors"] = F.normalize(fields["descriptors"].float())
-        size = stored_size(photo.size, TAGS[turn])
         return Features(**fields, image_size=size, checkpoint=self.chain.extractor.checkpoint.name)
 
     def match_key(self, pair: Pair) -> str:
         return key_of(self.matching, *((self.photos[i].digest, self.turns[i]) for i in pair))
 
-    def matches(self, pair: Pair) -> Matches:
+    def matches(self, pair: Pair, effort: int | None = None) -> Matches:
+        """A weak pair is widened with this `effort`, by default the chain's."""
+        effort, matches = self.chain.effort if effort is None else effort, self.plain_matches(pair)
+        if not self.chain.widens(matches, effort):
+            return matches
+        ends = [(self.photos[i], self.turns[i]) for i in pair]
+        turns = ends[0][1], ends[1][1]
+
+        def widen() -> Matches:
+            pictures, tilted = (self.picture(*end) for end in ends), (partial(self.tilted, *end) for end in ends)
+            seeds = turned_back(matches, -turns[0] % 4, -turns[1] % 4)
+            return turned_back(self.chain.widen(seeds, *pictures, *tilted, effort), *turns)
+
+        return self.remembered_matches(key_of(self.match_key(pair), effort), pair, widen)
+
+    def plain_matches(self, pair: Pair) -> Matches:
         (first, turn0), (second, turn1) = ((self.photos[i], self.turns[i]) for i in pair)
 
-        def match() -> Arrays:
+        def match() -> Matches:
             pictures = self.prepared(first, turn0), self.prepared(second, turn1)
             features = self.features(first, turn0), self.features(second, turn1)
-            return to_arrays(turned_back(self.chain.match(*pictures, *features), turn0, turn1))
+            return turned_back(self.chain.match(*pictures, *features), turn0, turn1)
 
-        fields = to_tensors(self.store.remember(self.match_key(pair), match))
-        return Matches(**fields, image_size0=first.size, image_size1=second.size)
+        return self.remembered_matches(self.match_key(pair), pair, match)
+
+    def remembered_matches(self, key: str, pair: Pair, match: Callable[[], Matches]) -> Matches:
+        fields = to_tensors(self.store.remember(key, lambda: to_arrays(match())))
+        return Matches(**fields, image_size0=self.photos[pair[0]].size, image_size1=self.photos[pair[1]].size)
 
     def for_each(self, job: Callable[["Collection", Item], Result], items: Sequence[Item], title: str) -> list[Result]:
         """`job(collection, item)` for each item, on threads or on a cluster. Neighbours in `items` share a worker.
@@ -137,9 +168,24 @@ class Collection:
         """`for_each`, block by block. Without a title the job is taken to use `matches`, which `computed` counts."""
         if title is None:
             self.computed["pairs"] += sum(self.match_key(pair) not in self.store for pair in pairs)
-        ordered = sorted(pairs, key=lambda pair: (pair[0] // BLOCK, pair[1] // BLOCK, pair))
+        ordered = in_blocks(pairs)
         results = dict(zip(ordered, self.for_each(job, ordered, title or "Matching"), strict=True))
         return {pair: results[pair] for pair in pairs}
+
+
+def in_blocks(pairs: Sequence[Pair]) -> list[Pair]:
+    """An order in which few photos are decoded twice: blocks of photos that are paired with each other come in turn."""
+    partners, rank = defaultdict[int, list[int]](list), dict[int, int]()
+    for first, second in sorted(pairs):
+        partners[first].append(second)
+        partners[second].append(first)
+    for start in partners:
+        block, stop = [start], (len(rank) // BLOCK + 1) * BLOCK
+        for photo in block:  # Breadth first, as the list grows.
+            if photo not in rank and len(rank) < stop:
+                rank[photo] = len(rank)
+                block += partners[photo]
+    return sorted(pairs, key=lambda pair: (min(map(rank.__getitem__, pair)) // BLOCK, max(map(rank.__getitem__, pair))))
 
 
 def try_extracting(collection: Collection, photo: Photo) -> str | None:

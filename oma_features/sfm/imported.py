@@ -11,9 +11,9 @@ from oma_features.core.photos import Photo
 from oma_features.core.types import Features, Matches
 from oma_features.formats import hloc
 from oma_features.matchers.refinement import refine
-from oma_features.sfm.collection import MATCHES_REVISION, Collection, Pair, to_arrays, to_tensors
+from oma_features.sfm.collection import MATCHES_REVISION, Collection, Pair
 from oma_features.sfm.pairs import PairChooser
-from oma_features.sfm.store import Arrays, key_of
+from oma_features.sfm.store import key_of
 
 
 class Imported(Collection):
@@ -53,17 +53,16 @@ class Imported(Collection):
     def match_key(self, pair: Pair) -> str:
         return key_of(super().match_key(pair), *(self.photos[i].name for i in pair))
 
-    def matches(self, pair: Pair) -> Matches:
+    def matches(self, pair: Pair, effort: int | None = None) -> Matches:
         first, second = (self.photos[i] for i in pair)
 
-        def match() -> Arrays:
+        def match() -> Matches:
             features = self.features(first, 0), self.features(second, 0)
             with hloc.reading(self.match_file) as file:
                 matches = hloc.read_matches(file, (first.name, second.name), *features)
             if self.chain.refine:
                 pictures = self.picture(first, 0), self.picture(second, 0)
                 matches = refine(matches, *pictures, features[0], rounds=self.chain.growth_rounds)
-            return to_arrays(matches)
+            return matches
 
-        fields = to_tensors(self.store.remember(self.match_key(pair), match))
-        return Matches(**fields, image_size0=first.size, image_size1=second.size)
+        return self.remembered_matches(self.match_key(pair), pair, match)

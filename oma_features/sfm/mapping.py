@@ -78,7 +78,12 @@ def map_tracks(
     for way in others:
         share = np.nansum((best.shares * sizes)[reachable]) / max(1, sizes[reachable].sum())
         if (share < GOOD_SHARE or best.posed < GOOD_SHARE * linked) and time.monotonic() < mapper.deadline:
-            log.info("The model has %d of %d connected images and fits %.0f%% of the matches. Mapping again", best.posed, linked, 100 * share)
+            log.info(
+                "The model has %d of %d connected images and fits %.0f%% of the matches. Mapping again",
+                best.posed,
+                linked,
+                100 * share,
+            )
             other = attempt(views, way)
             best = other if agreed(other) > 1.005 * agreed(best) else best
     apart = separate_cameras(views) if guessed_sharing and linked > 2 and time.monotonic() < mapper.deadline else None

@@ -3,11 +3,13 @@
 import logging
 import math
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
+from scipy.cluster.hierarchy import DisjointSet
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
@@ -24,11 +26,12 @@ from oma_features.sfm.turns import plan_pairs
 
 log = logging.getLogger(__name__)
 
-REVISION = 3  # As in `collection.py`.
-THRESHOLDS_PX = {"essential": 1.5, "fundamental": 3.0}  # The second leaves room for unknown lens distortion.
+REVISION = 2  # As in `collection.py`.
+THRESHOLDS_PX = {"essential": 1.0, "fundamental": 3.0}  # The second leaves room for unknown lens distortion.
 STILL_CORRELATION = 0.75
 STRONG_INLIERS = 50
 FURTHER_ROUNDS = 3
+SOLID_INLIERS, WIDENED = 100, 6
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,32 +88,53 @@ def build_view_graph(
     find_turns: bool = True,
 ) -> ViewGraph:
     """Past the `deadline`, on the clock of `time.monotonic`, only the likeliest pairs are still matched."""
-    graph = ViewGraph(len(views), lambda pair: verify_pair(collection, views, pair, seed))
+    efforts: dict[Pair, int] = {}
+    graph = ViewGraph(len(views), lambda pair: verify_pair(collection, views, pair, seed, efforts.get(pair, 0)))
 
-    def batches() -> Iterator[list[Pair]]:
+    def batches() -> Iterator[tuple[list[Pair], int]]:
         pairs = plan_pairs(collection, chooser) if find_turns else chooser.choose(collection)
         log.info("Matching %d pairs of %d images", len(pairs), len(views))
         step = max(1, len(pairs)) if deadline == math.inf else 2 * len(views)
-        yield from (pairs[start : start + step] for start in range(0, len(pairs), step))
+        yield from ((pairs[start : start + step], 0) for start in range(0, len(pairs), step))
         for _ in range(FURTHER_ROUNDS):
-            yield chooser.further(collection, graph.parts(STRONG_INLIERS), graph.inlier_counts, graph.match_counts)
+            yield chooser.further(collection, graph.parts(STRONG_INLIERS), graph.inlier_counts, graph.match_counts), 0
+        if collection.chain.can_widen:
+            yield weak_links(graph), min(2, collection.chain.effort + 1)
 
-    def count(here: Collection, pair: Pair) -> tuple[int, int]:
-        edge = verify_pair(here, views, pair, seed)
+    def count(here: Collection, pair: Pair, effort: int) -> tuple[int, int]:
+        edge = verify_pair(here, views, pair, seed, effort)
         return edge.matched, len(edge.inliers)
 
-    for pairs in batches():
-        for pair, (matched, inliers) in collection.for_pairs(count, sorted(pairs)).items():
+    for pairs, effort in batches():
+        for pair, (matched, inliers) in collection.for_pairs(partial(count, effort=effort), pairs).items():
             graph.match_counts[pair] = matched
-            if inliers:
-                graph.inlier_counts[pair] = inliers
+            if inliers > graph.inlier_counts.get(pair, 0):
+                graph.inlier_counts[pair], efforts[pair] = inliers, effort
         if time.monotonic() > deadline:
             break
     return graph
 
 
-def verify_pair(collection: Collection, views: Sequence[View], pair: Pair, seed: int) -> Edge:
-    matches, (view0, view1) = collection.matches(pair), (views[i] for i in pair)
+def weak_links(graph: ViewGraph) -> list[Pair]:
+    """Each photo's likeliest pairs with other parts, where a part is held together by triangles of solid pairs."""
+    solid = neighbours({pair: count for pair, count in graph.inlier_counts.items() if count >= SOLID_INLIERS})
+    parts, chosen = DisjointSet(map(frozenset, graph.inlier_counts)), []
+    for first, second in graph.inlier_counts:
+        for third in solid[first].keys() & solid[second].keys() if second in solid[first] else ():
+            parts.merge(frozenset((first, second)), frozenset((first, third)))
+    largest = set[int]().union(*max(parts.subsets(), key=len, default=()))
+    asked = Counter[int]()
+    for pair in sorted(
+        graph.match_counts, key=lambda pair: (-graph.inlier_counts.get(pair, 0), -graph.match_counts[pair])
+    ):
+        if outside := [photo for photo in pair if photo not in largest and asked[photo] < WIDENED]:
+            asked.update(outside)
+            chosen.append(pair)
+    return chosen
+
+
+def verify_pair(collection: Collection, views: Sequence[View], pair: Pair, seed: int, effort: int) -> Edge:
+    matches, (view0, view1) = collection.matches(pair, effort), (views[i] for i in pair)
     calibrated = view0.source == view1.source == "given"
 
     def verify() -> Arrays:
@@ -126,7 +150,7 @@ def verify_pair(collection: Collection, views: Sequence[View], pair: Pair, seed:
         return {"inliers": rows[found.inliers.numpy()]} | ({} if found.F is None else {"F": found.F})
 
     cameras = [(view.camera.model_name, view.camera.params.tolist()) for view in (view0, view1)]
-    key = key_of("geometry", REVISION, collection.match_key(pair), cameras, calibrated, seed)
+    key = key_of("geometry", REVISION, collection.match_key(pair), cameras, calibrated, seed, effort)
     record = collection.store.remember(key, verify)
     return Edge(matches[record["inliers"]], record.get("F", np.zeros((3, 3))), len(matches))
 

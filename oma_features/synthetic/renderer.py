@@ -36,7 +36,9 @@ class Renderer:
         numbers = {key: number for number, key in enumerate(textures)}
         self.atlas = Atlas.of(list(textures.values()))
         self.textures = np.repeat([numbers[id(s.texture)] for s in surfaces], [len(s.uv) for s in surfaces])
-        texels = np.abs(np.linalg.det(self.uv[:, 1:] - self.uv[:, :1])) / 2 * self.atlas.layout[self.textures, 0, 1:].prod(1)
+        texels = (
+            np.abs(np.linalg.det(self.uv[:, 1:] - self.uv[:, :1])) / 2 * self.atlas.layout[self.textures, 0, 1:].prod(1)
+        )
         self.densities = np.sqrt(texels / trimesh.triangles.area(triangles).clip(1e-12))  # Texels to a unit of length.
 
     def render(self, K: np.ndarray, cam_from_world: np.ndarray, size: Size, samples: int = 2) -> np.ndarray:

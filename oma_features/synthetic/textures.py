@@ -34,7 +34,11 @@ def read_atlas(atlas: Atlas, texture: int, u: float, v: float, footprint: float)
     level = 0
     while footprint > 2 and level < LEVELS - 1:
         level, footprint = level + 1, footprint / 2
-    start, width, height = atlas.layout[texture, level, 0], atlas.layout[texture, level, 1], atlas.layout[texture, level, 2]
+    start, width, height = (
+        atlas.layout[texture, level, 0],
+        atlas.layout[texture, level, 1],
+        atlas.layout[texture, level, 2],
+    )
     x, y = (u - np.floor(u)) * width + 0.5, (v - np.floor(v)) * height + 0.5
     right, below = int(x), int(y)
     red = green = blue = 0.0

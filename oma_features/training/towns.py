@@ -69,7 +69,9 @@ class TownPairs(WarpedPhotos):
 
     def spot(self, rng: Generator, held_back: bool) -> list[DepthView]:
         """All views of a random place."""
-        return self.spots(int(rng.integers(HELD_BACK_TOWNS if held_back else self.towns)), held_back)[rng.integers(SPOTS)]
+        return self.spots(int(rng.integers(HELD_BACK_TOWNS if held_back else self.towns)), held_back)[
+            rng.integers(SPOTS)
+        ]
 
     def batch(self, size: int, rng: Generator, device: torch.device, *, held_back: bool = False) -> PairBatch:
         photos, side = (self.held_back, 2 * self.crop) if held_back else (self.training, self.crop)
@@ -129,7 +131,9 @@ def cut_pair(views: list[DepthView], side: int, rotation_deg: float, rng: Genera
         linear = rotation(turn) @ np.diag([mirror * scale, scale, 1])
         crops.append(view.crop(translation(*side / 2 + rng.uniform(-6, 6, 2)) @ linear @ translation(*-centre), side))
     pixels = np.stack(np.meshgrid(*[np.arange(side, dtype=np.float32)] * 2), -1)
-    warps, visible = map(np.stack, zip(crops[0].transfer(pixels, crops[1]), crops[1].transfer(pixels, crops[0]), strict=True))
+    warps, visible = map(
+        np.stack, zip(crops[0].transfer(pixels, crops[1]), crops[1].transfer(pixels, crops[0]), strict=True)
+    )
     if visible.mean() < 0.3:
         return None
     channels = rng.permutation(3) if rng.random() < 0.5 else np.arange(3)
