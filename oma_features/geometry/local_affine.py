@@ -2,7 +2,6 @@
 
 import numba
 import numpy as np
-from scipy.spatial import cKDTree
 
 NEIGHBOURS = 24
 MIN_SUPPORTERS = 4  # Two of them define the map. Few suffice, since alignment is a second test.
@@ -15,10 +14,47 @@ def filter_matches(xy0: np.ndarray, xy1: np.ndarray) -> tuple[np.ndarray, np.nda
     if len(xy0) <= MIN_SUPPORTERS:
         return np.empty(0, int), np.empty((0, 2, 2), np.float32)
     joint = np.hstack([xy0, xy1]).astype(np.float32)
-    nearest = cKDTree(joint, leafsize=32, balanced_tree=False).query(joint, min(NEIGHBOURS + 1, len(joint)))[1]
-    supporters, affines = fit_affines(joint, np.ascontiguousarray(nearest[:, 1:]))
+    supporters, affines = fit_affines(joint, nearest_rows(joint, min(NEIGHBOURS, len(joint) - 1)))
     rows = np.flatnonzero(supporters >= MIN_SUPPORTERS)
     return rows, affines[rows]
+
+
+@numba.njit(cache=True, nogil=True, fastmath=True)
+def nearest_rows(points: np.ndarray, count: int) -> np.ndarray:
+    """The `count` others nearest to each of the points (N, 4), in order. At these sizes a k-d tree is slower."""
+    order = np.argsort(points[:, 0])
+    x, y, u, v = points[order].T.copy()
+    nearest, squares = np.empty((len(x), count), np.int64), np.empty(len(x), np.float32)
+    rows, near, radius = np.empty(len(x) + 1, np.int64), np.empty(len(x) + 1, np.float32), np.float32(50)
+    for i in range(len(x)):
+        found = 0
+        while found <= count:  # Widen a strip along x until its ball holds enough. The point itself is in it.
+            radius *= np.float32(1.4)
+            first, last = np.searchsorted(x, x[i] - radius), np.searchsorted(x, x[i] + radius, "right")
+            a, b, c, d = x[first:last], y[first:last], u[first:last], v[first:last]
+            for k in range(len(a)):
+                squares[k] = (a[k] - x[i]) ** 2 + (b[k] - y[i]) ** 2 + (c[k] - u[i]) ** 2 + (d[k] - v[i]) ** 2
+            found = count_below(squares[: len(a)], radius**2)
+        while radius > 1 and count_below(squares[: len(a)], (np.float32(0.85) * radius) ** 2) > count:
+            radius *= np.float32(0.85)
+        found = 0
+        for k in range(len(a)):
+            rows[found], near[found] = first + k, squares[k]
+            found += (squares[k] < radius**2) & (first + k != i)
+        nearest[order[i]] = order[i]  # Ties leave a place empty, and a point never supports itself.
+        for k in range(found):
+            rank = count_below(near[:found], near[k])
+            if rank < count:
+                nearest[order[i], rank] = order[rows[k]]
+    return nearest
+
+
+@numba.njit(cache=True, nogil=True, fastmath=True, inline="always")
+def count_below(values: np.ndarray, limit: float) -> int:
+    total = np.int32(0)
+    for k in range(len(values)):
+        total += np.int32(values[k] < limit)
+    return int(total)
 
 
 @numba.njit(cache=True, nogil=True, fastmath=True, error_model="numpy")

@@ -31,7 +31,7 @@ THRESHOLDS_PX = {"essential": 1.0, "fundamental": 3.0}  # The second leaves room
 STILL_CORRELATION = 0.75
 STRONG_INLIERS = 50
 FURTHER_ROUNDS = 3
-SOLID_INLIERS, WIDENED = 100, 6
+SOLID_INLIERS, WIDENED = 60, 6
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,16 +107,22 @@ def build_view_graph(
 
     for pairs, effort in batches():
         for pair, (matched, inliers) in collection.for_pairs(partial(count, effort=effort), pairs).items():
-            graph.match_counts[pair] = matched
-            if inliers > graph.inlier_counts.get(pair, 0):
-                graph.inlier_counts[pair], efforts[pair] = inliers, effort
+            tried = pair[::-1] if pair[::-1] in graph.match_counts else pair
+            if tried not in graph.match_counts or inliers > graph.inlier_counts.get(tried, 0):
+                graph.match_counts.pop(tried, None)
+                graph.inlier_counts.pop(tried, None)
+                graph.match_counts[pair], efforts[pair] = matched, effort
+                graph.inlier_counts.update({pair: inliers} if inliers else {})
         if time.monotonic() > deadline:
             break
     return graph
 
 
 def weak_links(graph: ViewGraph) -> list[Pair]:
-    """Each photo's likeliest pairs with other parts, where a part is held together by triangles of solid pairs."""
+    """Each photo's likeliest pairs with other parts, where a part is held together by triangles of solid pairs.
+
+    The photo outside the largest part comes second, since only second photos are rotated.
+    """
     solid = neighbours({pair: count for pair, count in graph.inlier_counts.items() if count >= SOLID_INLIERS})
     parts, chosen = DisjointSet(map(frozenset, graph.inlier_counts)), []
     for first, second in graph.inlier_counts:
@@ -129,7 +135,7 @@ def weak_links(graph: ViewGraph) -> list[Pair]:
     ):
         if outside := [photo for photo in pair if photo not in largest and asked[photo] < WIDENED]:
             asked.update(outside)
-            chosen.append(pair)
+            chosen.append(pair if pair[1] in outside else pair[::-1])
     return chosen
 
 
