@@ -33,7 +33,9 @@ class NearestMatcher(Matcher):
 
     def assign(self, features0: Features, features1: Features) -> tuple[Tensor, Tensor]:
         descriptors0, descriptors1 = features0.descriptors.float(), features1.descriptors.float()
-        rows, columns = mutual_neighbours(descriptors0, descriptors1, self.config["ratio"], self.config["precision"] != "auto")
+        rows, columns = mutual_neighbours(
+            descriptors0, descriptors1, self.config["ratio"], self.config["precision"] != "auto"
+        )
         scores = (descriptors0.index_select(0, rows) * descriptors1.index_select(0, columns)).sum(1)
         return torch.stack([rows, columns], 1), scores
 
@@ -57,7 +59,11 @@ def mutual_neighbours(
         rivals.append(similarity.amax(0))
         parts.append((nearest, best, similarity.amax(1) if ratio < 1 else best))
     nearest, best, second = (torch.cat(part) for part in zip(*parts, strict=True))
-    best, second, others = best / unit, second / unit, torch.stack(rivals).amax(0) / unit  # Of each column's other rows.
+    best, second, others = (
+        best / unit,
+        second / unit,
+        torch.stack(rivals).amax(0) / unit,
+    )  # Of each column's other rows.
 
     rows = torch.arange(len(best), device=best.device)
     strongest = torch.full_like(others, -torch.inf).scatter_reduce(0, nearest, best, "amax")[nearest] == best
