@@ -6,12 +6,12 @@ import pytest
 from PIL import Image
 
 import oma_features as oma
-from oma_features.core.video import expected_frames, read_frames
+from oma_features.core.video import decode, expected_frames, read_frames
 
 
 def write_video(path, frames, milliseconds, rotation=0, aspect=1, **options):
     with av.open(f"file:{path}", "w", options=options) as container:
-        stream = container.add_stream("libx264", options={"crf": "10"})
+        stream = container.add_stream("libx264", options={"crf": "10", "preset": "veryfast", "g": "16"})
         stream.codec_context.height, stream.codec_context.width = frames[0].shape[:2]
         stream.time_base = stream.codec_context.time_base = Fraction(1, 1000)
         stream.codec_context.sample_aspect_ratio = Fraction(aspect)
@@ -48,6 +48,50 @@ def test_frames_come_upright_with_their_own_times(marked, tmp_path, rotation, si
 
 def test_wide_pixels_are_made_square(marked, tmp_path):
     assert next(read_frames(write_video(tmp_path / "a.mp4", [marked], [0], aspect=1.5))).picture.size == (96, 48)
+
+
+@pytest.mark.parametrize(
+    ("name", "codec", "options"),
+    [
+        ("a.mp4", "libx264", {"x264-params": "keyint=8:open-gop=1:b-adapt=0:scenecut=0"}),
+        ("a.mov", "libx265", {"x265-params": "keyint=8:b-adapt=0:scenecut=0:log-level=none"}),
+        ("a.ts", "libx264", {"g": "8"}),
+        ("a.avi", "mpeg4", {"g": "8", "bf": "2"}),
+        ("a.webm", "libvpx-vp9", {"g": "8"}),
+    ],
+)
+def test_decoding_goes_on_from_a_bookmark_with_the_same_frames(tmp_path, name, codec, options):
+    texture = np.random.default_rng(0).integers(256, size=(64, 100, 3), dtype=np.uint8)
+    with av.open(tmp_path / name, "w") as container:
+        stream = container.add_stream(codec, 25, options, width=64, height=64)
+        for x in range(30):
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(texture[:, x : x + 64].copy(), "rgb24")))
+        container.mux(stream.encode())
+
+    def facts(frames):
+        return [(frame.number, frame.time, frame.bookmark, frame.pixels().tobytes()) for frame in frames]
+
+    whole = facts(decode(tmp_path / name))
+    bookmarks = {bookmark for _, _, bookmark, _ in whole}
+    assert len(whole) == 30
+    assert len(bookmarks) > 2
+    for bookmark in bookmarks:
+        assert facts(decode(tmp_path / name, bookmark, threads=2)) == whole[bookmark.number :]
+
+
+def test_hdr_keeps_its_highlights_and_is_not_washed_out(tmp_path):
+    # In PQ and BT.2020: greys of 4, 200 and 600 cd/m², and the brick red that is (186, 90, 65) in sRGB.
+    signal = np.array([[0.234] * 3, [0.579] * 3, [0.696] * 3, [0.472, 0.379, 0.320]])
+    pixels = np.rint(65535 * signal).astype(np.uint16)[None].repeat(32, 0).repeat(32, 1)
+    with av.open(tmp_path / "a.mp4", "w") as container:
+        stream = container.add_stream("libx264", 25, {"crf": "5"}, width=128, height=32, pix_fmt="yuv420p10le")
+        stream.cctx.color_trc, stream.cctx.color_primaries, stream.cctx.colorspace = 16, 9, 9
+        frame = av.VideoFrame.from_ndarray(pixels, "rgb48le").reformat(format="yuv420p10le", dst_colorspace="bt2020")
+        container.mux([*stream.encode(frame), *stream.encode(frame), *stream.encode()])
+    shadow, white, highlight, red = list(read_frames(tmp_path / "a.mp4"))[1].picture.pixels[16, 16::32].astype(int)
+    assert shadow.max() < 45  # Taken for sRGB, the signal would give 60, and a red of (119, 96, 80).
+    assert highlight.min() > white.max() + 20
+    assert red[0] / red[1] == pytest.approx(186 / 90, rel=0.15)
 
 
 def test_a_folder_is_read_in_the_order_of_its_numbers(tmp_path):

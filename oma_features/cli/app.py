@@ -76,7 +76,7 @@ def demo(
 @app.command()
 @with_shared_options
 def reconstruct(
-    images: Annotated[Path, Argument(help="A folder of photos.")],
+    images: Annotated[Path, Argument(metavar="IMAGES|VIDEO", help="A folder of photos, or a video.")],
     out: Annotated[Path, Option(metavar="DIR", help="Where the model goes. A rerun reuses the work in it.")],
     intrinsics: Intrinsics = None,
     masks: Masks = None,
@@ -87,12 +87,16 @@ def reconstruct(
     hloc: Annotated[
         tuple[Path, Path] | None, Option(metavar="FEATURES MATCHES", help="Start from these two files of hloc's.")
     ] = None,
+    every: Annotated[
+        int | None, Option(metavar="N", help="Take every Nth frame of a video, in place of sharp, distinct ones.")
+    ] = None,
     as_json: Json = False,
     **options: Any,
 ) -> None:
-    """Turn a folder of photos into a COLMAP model."""
+    """Turn a folder of photos, or a video, into a COLMAP model."""
     cameras: dict[str, Any] = {"intrinsics": intrinsics, "camera_model": camera_model, "single_camera": single_camera}
-    scene = oma.reconstruct(images, out, masks=masks, pairs=pairs, mapper=mapper, hloc=hloc, **cameras, **options)
+    options |= {"masks": masks, "pairs": pairs, "mapper": mapper, "hloc": hloc, "every": every}
+    scene = oma.reconstruct(images, out, **cameras, **options)
     report(scene.summary, scene_text(scene.folder, scene.summary), as_json)
 
 

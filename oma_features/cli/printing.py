@@ -1,6 +1,5 @@
 """Results as text."""
 
-from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +9,9 @@ SHOWN = 10  # Images left out; summary.json has all.
 def scene_text(folder: Path, summary: dict[str, Any]) -> str:
     counts, left_out = summary["counts"], summary["left_out"]
     lines = [f"Posed {counts['posed']} of {counts['images']} images in {summary['seconds']['total']:.1f} s."]
+    if video := summary.get("video"):
+        others = ", ".join(f"{each['count']} {reason}" for reason, each in video["passed_over"].items())
+        lines.insert(0, f"Kept {counts['images']} of {video['frames']} frames{others and '; passed over '}{others}.")
     lines += [
         f"  {folder / 'sparse' / str(number)}: {model['images']} images, {model['points']} points, "
         f"{model['mean_reprojection_error_px']:.2f} px mean error"
@@ -33,8 +35,10 @@ def scan_text(folder: Path, summary: dict[str, Any]) -> str:
         f"{counts['points']} points, in {summary['seconds']['total']:.1f} s."
     ]
     if lost := summary["lost_frames"]:
-        runs = [[frame for _, frame in run] for _, run in groupby(enumerate(lost), lambda each: each[1] - each[0])]
-        listed = ", ".join(f"{run[0]} to {run[-1]}" if run[1:] else str(run[0]) for run in runs[:SHOWN])
+        from oma_features.core.video import runs_of
+
+        runs = runs_of(lost)
+        listed = ", ".join(runs[:SHOWN])
         lines.append(f"The object was not seen in the frames {listed}{' and more' * (len(runs) > SHOWN)}.")
     if not summary["good"]:
         lines.append("This is not a good scan: do not rely on it.")

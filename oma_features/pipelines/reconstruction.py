@@ -1,8 +1,8 @@
-"""Photos in, COLMAP models out."""
+"""Photos or a video in, COLMAP models out."""
 
 import logging
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -11,19 +11,20 @@ import torch
 
 from oma_features import __version__
 from oma_features.colmap import results
-from oma_features.colmap.cameras import Intrinsics, make_views
+from oma_features.colmap.cameras import Intrinsics, View, make_views
 from oma_features.colmap.existing import open_to_older
 from oma_features.colmap.mapping import Mapper, Reconstruction
 from oma_features.colmap.native import quiet_colmap
 from oma_features.core.errors import InputError, ReconstructionError
 from oma_features.core.files import PathLike, write_json
 from oma_features.core.photos import Photo, read_photos
+from oma_features.pipelines.clips import Clip, is_video
 from oma_features.pipelines.matching import collected
 from oma_features.pipelines.outputs import FORMAT_VERSION, GENERATOR, Stopwatch, input_folders, pose_records, staged
 from oma_features.pipelines.settings import Options, Settings
 from oma_features.sfm.collection import Collection
 from oma_features.sfm.imported import Imported
-from oma_features.sfm.mapping import MAPPERS, map_tracks
+from oma_features.sfm.mapping import MAPPERS, Attempt, map_tracks
 from oma_features.sfm.pairs import PairChooser
 from oma_features.sfm.store import STORE
 from oma_features.sfm.tracks import Tracks, build_tracks
@@ -59,80 +60,152 @@ def reconstruct(
     pairs: PathLike = "auto",
     mapper: str = "auto",
     hloc: tuple[PathLike, PathLike] | None = None,
+    every: int | None = None,
     **options: Unpack[Options],
 ) -> Scene:
-    """Find the cameras and a sparse cloud for a folder of photos, and write them to `out`.
+    """Find the cameras and a sparse cloud for a folder of photos or a video, and write them to `out`.
 
+    Of a video, sharp and distinct frames are taken, or with `every`, each so many-th.
     `hloc` names a feature file and a match file of hloc's, to start from in place of our own matches.
     A rerun reuses finished work. If no model is found, `ReconstructionError` says why, and `out` keeps what it held.
     """
-    watch, out, settings = Stopwatch(), Path(out), Settings.resolve(options)
     if mapper not in MAPPERS:
         raise InputError(f"Unknown mapper {mapper!r}: give one of {', '.join(MAPPERS)}")
-    photos, unreadable = read_photos(Path(images), Path(masks) if masks else None)
-    require_two(photos, unreadable, images)
-    chooser = PairChooser(pairs, [*(photo.name for photo in photos), *unreadable])
-    kind = Collection if hloc is None else Imported.source(*hloc, photos, chooser)
-
+    paths = Path(images), Path(out), Path(masks) if masks else None
+    job = Job(*paths, intrinsics, camera_model, single_camera, pairs, mapper, hloc, Settings.resolve(options))
     with quiet_colmap():
-        views = make_views(photos, intrinsics, camera_model, single_camera)
-        with staged(out) as staging, collected(photos, unreadable, settings, out / STORE, kind) as collection:
-            require_two(collection.photos, collection.unreadable, images)
-            views = [view for view in views if view.photo.name not in collection.unreadable]
+        if is_video(job.source):
+            return job.from_video(every)
+        if every is not None:
+            raise InputError(f"--every picks frames of a video, which {images} is not: leave it out")
+        return job.from_photos()
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """What is known before any matching."""
+
+    views: list[View]
+    unreadable: dict[str, str]
+    chooser: PairChooser
+    kind: Callable[..., Collection]
+    notes: dict[str, Any]  # For summary.json.
+    times: dict[str, float] = field(default_factory=dict)  # Of a video's frames, by name.
+
+
+@dataclass(eq=False)
+class Job:
+    """The arguments of `reconstruct`, and its steps."""
+
+    source: Path
+    out: Path
+    masks: Path | None
+    intrinsics: Intrinsics | None
+    camera_model: str | None
+    single_camera: bool | None
+    pairs: PathLike
+    mapper: str
+    hloc: tuple[PathLike, PathLike] | None
+    settings: Settings
+    watch: Stopwatch = field(default_factory=Stopwatch)
+
+    def from_photos(self) -> Scene:
+        plan = self.plan(*read_photos(self.source, self.masks), input_folders(self.source, self.masks))
+        with staged(self.out) as staging:
+            return self.run(plan, staging)
+
+    def from_video(self, every: int | None) -> Scene:
+        if self.single_camera is None and self.intrinsics is None:
+            self.single_camera = True
+        clip = Clip(self.source, self.out, self.masks, every, self.settings)
+        # A mistake in the options must not wait for the end of a long video.
+        self.settings.chain()
+        if not Path(self.pairs).is_file():
+            PairChooser(self.pairs, [])
+        with staged(self.out, ["images"]) as staging:
+            photos, times, notes = clip.write_frames(staging, check=self.views)
+            self.watch.lap("frames")
+            return self.run(replace(self.plan(photos, {}, notes), times=times), staging)
+
+    def views(self, photos: Sequence[Photo]) -> list[View]:
+        return make_views(photos, self.intrinsics, self.camera_model, self.single_camera)
+
+    def plan(self, photos: list[Photo], unreadable: dict[str, str], notes: dict[str, Any]) -> Plan:
+        require_two(photos, unreadable, self.source)
+        chooser = PairChooser(self.pairs, [*(photo.name for photo in photos), *unreadable])
+        kind = Collection if self.hloc is None else Imported.source(*self.hloc, photos, chooser)
+        return Plan(self.views(photos), unreadable, chooser, kind, notes)
+
+    def run(self, plan: Plan, staging: Path) -> Scene:
+        photos, watch = [view.photo for view in plan.views], self.watch
+        with collected(photos, plan.unreadable, self.settings, self.out / STORE, plan.kind) as collection:
+            require_two(collection.photos, collection.unreadable, self.source)
+            views = [view for view in plan.views if view.photo.name not in collection.unreadable]
             watch.lap("extract")
-            graph = build_view_graph(collection, views, chooser, settings.seed, find_turns=hloc is None)
+            graph = build_view_graph(collection, views, plan.chooser, self.settings.seed, find_turns=self.hloc is None)
             watch.lap("match")
             tracks = build_tracks(collection, graph)
             counts = count(collection, graph, tracks)
             watch.lap("tracks")
-
-            if graph.only_turns(views, tracks.zoom):
-                raise ReconstructionError(explain_failure(images, counts, mapper))
-            first = Mapper(mapper, intrinsics is not None, tracks.zoom, torch.get_num_threads(), settings.seed)
-            guessed = single_camera is None
-            attempt = map_tracks(
-                tracks,
-                views,
-                first,
-                staging / "database.db",
-                linked=max(counts["connected_groups"], default=0),
-                guessed_sharing=guessed,
-                progress=settings.progress,
-            )
-            if not attempt.models:
-                raise ReconstructionError(explain_failure(images, counts, mapper))
+            attempt = self.map(views, graph, tracks, counts, staging / "database.db")
             watch.lap("map")
 
             for model in attempt.models:
                 results.colour_points(model, tracks.colours)
             results.write_models(attempt.models, staging)
             poses = results.poses_of(attempt.models, attempt.views)
-            write_json(staging / "poses.json", pose_records(poses))
+            records = {name: pose | {"time_s": plan.times.get(name)} for name, pose in pose_records(poses).items()}
+            write_json(staging / "poses.json", records)
             left_out = collection.unreadable | explain_unposed(collection, graph, poses)
             watch.lap("write")
-            summary = {
-                "generator": GENERATOR,
-                "version": __version__,
-                "format_version": FORMAT_VERSION,
-                **settings.record(collection.chain),
-                **input_folders(images, masks),
-                "mapper": attempt.mapper.method,
-                "intrinsics": sorted({view.source for view in attempt.views}),
-                "counts": counts | {"posed": len(poses)},
-                "computed": dict(collection.computed),
-                "models": [results.describe(model) for model in attempt.models],
-                "quarter_turns": {p.name: n for p, n in zip(collection.photos, collection.turns, strict=True) if n},
-                "left_out": left_out,
-                "seconds": watch.record(),
-            }
-            summary["settings"] |= {"pairs": str(pairs), "masks": masks is not None, "threads": first.threads}
-            if hloc is not None:
-                summary["settings"] |= {"extractor": str(hloc[0]), "matcher": str(hloc[1])}
-                summary["checkpoints"] = {}
+            summary = self.summary(collection, attempt, counts | {"posed": len(poses)}, left_out) | plan.notes
             write_json(staging / "summary.json", summary)
             write_report(staging, collection.photos, lambda photo, _: collection.picture(photo, 0))
             open_to_older(staging / "database.db")
-    return Scene(out, attempt.models, poses, left_out, summary)
+        return Scene(self.out, attempt.models, poses, left_out, summary)
+
+    def map(
+        self, views: Sequence[View], graph: ViewGraph, tracks: Tracks, counts: dict[str, Any], database: Path
+    ) -> Attempt:
+        if graph.only_turns(views, tracks.zoom):
+            raise ReconstructionError(explain_failure(self.source, counts, self.mapper))
+        fixed = self.intrinsics is not None
+        first = Mapper(self.mapper, fixed, tracks.zoom, torch.get_num_threads(), self.settings.seed)
+        attempt = map_tracks(
+            tracks,
+            views,
+            first,
+            database,
+            linked=max(counts["connected_groups"], default=0),
+            guessed_sharing=self.single_camera is None,
+            progress=self.settings.progress,
+        )
+        if not attempt.models:
+            raise ReconstructionError(explain_failure(self.source, counts, self.mapper))
+        return attempt
+
+    def summary(
+        self, collection: Collection, attempt: Attempt, counts: dict[str, Any], left_out: dict[str, str]
+    ) -> dict[str, Any]:
+        summary: dict[str, Any] = {
+            "generator": GENERATOR,
+            "version": __version__,
+            "format_version": FORMAT_VERSION,
+            **self.settings.record(collection.chain),
+            "mapper": attempt.mapper.method,
+            "intrinsics": sorted({view.source for view in attempt.views}),
+            "counts": counts,
+            "computed": dict(collection.computed),
+            "models": [results.describe(model) for model in attempt.models],
+            "quarter_turns": {p.name: n for p, n in zip(collection.photos, collection.turns, strict=True) if n},
+            "left_out": left_out,
+            "seconds": self.watch.record(),
+        }
+        summary["settings"] |= {"pairs": str(self.pairs), "masks": bool(self.masks), "threads": attempt.mapper.threads}
+        if self.hloc is not None:
+            summary["settings"] |= {"extractor": str(self.hloc[0]), "matcher": str(self.hloc[1])}
+            summary["checkpoints"] = {}
+        return summary
 
 
 def require_two(photos: Sequence[Photo], unreadable: dict[str, str], images: PathLike) -> None:

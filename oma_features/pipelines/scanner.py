@@ -2,7 +2,6 @@
 
 import shutil
 import weakref
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -19,6 +18,7 @@ from oma_features.core.errors import InputError
 from oma_features.core.files import PathLike
 from oma_features.core.images import ImageLike, MaskLike, Picture, load_mask, load_picture
 from oma_features.core.photos import Lens, Photo
+from oma_features.core.video import frame_jpeg, frame_path
 from oma_features.objects.cutouts import Cutout
 from oma_features.objects.keyframes import KeyframeGraph
 from oma_features.objects.masking import StoredMasks
@@ -118,18 +118,17 @@ class ObjectScanner:
             self.watch.lap("match")
 
         if not isinstance(frame, Photo):
-            write_picture(
-                photo.path, cv2.resize(picture.bytes, picture.size)[..., ::-1], [cv2.IMWRITE_JPEG_QUALITY, 95]
-            )
+            write_picture(photo.path, frame_jpeg(cv2.resize(picture.bytes, picture.size)))
         if self.writes_masks:
-            write_picture((self.folder / "masks" / photo.name).with_suffix(".png"), found * np.uint8(255))
+            png = cv2.imencode(".png", found * np.uint8(255))[1]
+            write_picture((self.folder / "masks" / photo.name).with_suffix(".png"), png)
         self.watch.lap("read")
         source = None if lost or self.graph.source is None else self.graph.source.frame
         return ScanState(number, found, lost, source == number, source, matchability, len(self.graph.keyframes))
 
     def frame_photo(self, picture: Picture) -> Photo:
-        name = f"{len(self.footage.photos):06}.jpg"
-        return Photo(name, self.folder / "images" / name, picture.size, 1, Lens(), "")
+        path = frame_path(self.folder, len(self.footage.photos))
+        return Photo(path.name, path, picture.size, 1, Lens(), "")
 
     def finish(self, out: PathLike, *, mesh: bool = False, length: float | None = None) -> Scan:
         """Pose the frames so far, and write the scan to `out`. More frames may be added afterwards.
@@ -158,6 +157,6 @@ def loops_in(footage: Footage, seed: int, graph: KeyframeGraph) -> list[tuple[in
         return closed_loops(graph, footage.views(), seed)
 
 
-def write_picture(path: Path, pixels: np.ndarray, options: Sequence[int] = ()) -> None:
+def write_picture(path: Path, encoded: np.ndarray) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(cv2.imencode(path.suffix, pixels, options)[1].data)
+    path.write_bytes(encoded.data)
