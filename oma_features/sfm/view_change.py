@@ -15,7 +15,7 @@ MIN_LIKENESS = 0.6
 STILL_PX = 1.0
 MIN_SPREAD = 24.0
 
-# Each of these alone is a change of 1: a pan by an eighth of the picture, or some 8° around an object.
+# Each of these alone is a change of 1: a pan by an eighth of the picture, or some 6° around an object.
 SHIFT, WARP = 0.4, 0.12  # In units of the points' spread.
 LOST_SHARE = 0.7
 CHURN_SECONDS = 1.0
