@@ -36,6 +36,7 @@ REVISION = 1  # As in `sfm/collection.py`.
 STEPS = {"fast": 1.3, "balanced": 1.0, "best": 0.7}  # Of `view_change` between kept frames, at most.
 FEW_KEPT, MAX_KEPT = 12, 10_000
 KEPT = len(REASONS)  # A frame's verdict is this, or the position of its reason.
+BOOKMARK = [f"bookmark.{name}" for name in Bookmark._fields]
 
 
 def is_video(path: Path) -> bool:
@@ -135,7 +136,7 @@ class Clip:
         """The records of the frames from number `done`, which follow the record `last`."""
         if last and "jpeg" not in last:
             return
-        start = Bookmark(*last["bookmark"].tolist(), last["origin"].item()) if last and "bookmark" in last else None
+        start = Bookmark._make(last[name].item() for name in BOOKMARK) if last and BOOKMARK[0] in last else None
         frames, kept = self.frames(start, threads), None
         if last:
             kept = next(frame for frame in frames if frame.number == last["number"].item())
@@ -161,5 +162,5 @@ def record_of(choice: Choice, first: int) -> Arrays:
         record |= {"number": np.array([frame.number]), "time": np.array([frame.time])}
         record["jpeg"] = frame_jpeg(frame.pixels())
         if frame.bookmark:
-            record |= {"bookmark": np.array(frame.bookmark[:2]), "origin": np.array([frame.bookmark.origin])}
+            record |= {name: np.array([value]) for name, value in zip(BOOKMARK, frame.bookmark, strict=True)}
     return record
