@@ -3,12 +3,13 @@ import kornia.feature
 import numpy as np
 import pytest
 import torch
+from scipy.spatial import cKDTree
 from scipy.spatial.transform import Rotation
 from torch.nn import functional as F
 
 import oma_features as oma
 from oma_features.geometry.grouping import group_points
-from oma_features.geometry.local_affine import filter_matches
+from oma_features.geometry.local_affine import filter_matches, nearest_rows
 from oma_features.matchers import nearest
 from tests.helpers import K, motion, motion_error
 
@@ -35,10 +36,29 @@ def test_nearest_equals_kornia_across_chunks(seed, ratio, monkeypatch):
     torch.manual_seed(seed)
     shared = torch.randn(900, 16)
     first, second = (as_features(shared[torch.randint(900, (n,))] + 0.4 * torch.randn(n, 16)) for n in (700, 650))
-    found = oma.NearestMatcher(ratio=ratio).match(first, second).indices
+    found = oma.NearestMatcher(ratio=ratio, precision="float32").match(first, second).indices
     expected = kornia.feature.match_smnn(first.descriptors, second.descriptors, ratio)[1]
     assert len(expected) > 20
     assert found.tolist() == sorted(expected.tolist())
+
+
+def test_eight_bits_change_only_near_ties(rendered, monkeypatch):
+    monkeypatch.setattr(nearest, "has_bfloat16", lambda _: True)
+    features = [oma.load("lanet.oma-small").extract(path) for path in rendered.paths[:2]]
+    quick, exact = (
+        set(map(tuple, oma.NearestMatcher(precision=precision).match(*features).indices.tolist()))
+        for precision in ("auto", "float32")
+    )
+    assert len(quick & exact) > 0.98 * max(len(quick), len(exact)) > 200
+
+
+@pytest.mark.parametrize("count", [6, 30, 700])
+def test_neighbours_equal_those_of_a_tree(count):
+    rng = np.random.default_rng(count)
+    points = (rng.normal(size=(count, 4)) * rng.choice([0.5, 20, 900], (count, 1))).astype(np.float32)
+    asked = min(24, count - 1)
+    assert (nearest_rows(points, asked) == cKDTree(points).query(points, asked + 1)[1][:, 1:]).mean() > 0.999
+    assert nearest_rows(np.ones((count, 4), np.float32), asked).shape == (count, asked)
 
 
 def test_identical_descriptors_match_once_or_not_at_all():

@@ -280,7 +280,7 @@ def test_merging_makes_exact_tracks_of_matches_private_to_each_pair(seed):
         ends = (torch.tensor(near @ maps[k].T).float() for k in (i, j))
         affines = torch.tensor(maps[j] @ np.linalg.inv(maps[i])).float().expand(81, 2, 2)
         edges[i, j] = Edge(oma.Matches(*ends, torch.ones(81), SIZE, SIZE, affines=affines), np.eye(3))
-    keypoints, merged = merge_matches(edges, np.ones(4))
+    keypoints, merged = merge_matches(dict.fromkeys(edges, 81), edges.get, np.ones(4))
     assert [len(xy) for xy in keypoints] == [81] * 4
     assert [len(pair.indices) for pair in merged] == [81] * 5
     for pair in merged:

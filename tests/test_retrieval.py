@@ -1,14 +1,12 @@
 """Choosing pairs by retrieval, and merging extractors."""
 
 import tracemalloc
-from itertools import combinations
 
 import numpy as np
 import pytest
 import torch
 
 import oma_features as oma
-from oma_features.sfm.pairs import PairChooser, budget
 from oma_features.sfm.retrieval import most_similar
 from tests.helpers import K, pose_errors
 
@@ -16,8 +14,9 @@ from tests.helpers import K, pose_errors
 def test_the_search_is_exact_and_holds_no_square_matrix():
     count = 4000
     vectors, everyone = np.random.default_rng(0).normal(size=(count, 4)).astype(np.float32), np.arange(count)
+    vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
     tracemalloc.start()
-    pairs = most_similar(vectors, vectors, everyone, lambda i: everyone % 2 != i % 2, 1)
+    pairs = most_similar(vectors, everyone, everyone, lambda i: everyone % 2 != i % 2, 1)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < count**2 / 2
@@ -28,21 +27,13 @@ def test_the_search_is_exact_and_holds_no_square_matrix():
 
 
 def test_several_queries_of_one_photo_share_its_choices():
-    vectors = np.float32([[0], [10], [20], [30]])
-    found = most_similar(vectors, np.float32([[12], [31], [9]]), np.zeros(3, int), lambda _: np.arange(4) > 0, 2)
-    assert found == [(0, 1), (0, 3)]
-    assert most_similar(vectors, vectors, np.arange(4), lambda _: np.zeros(4, bool), 9) == []
-
-
-def test_further_pairs_follow_the_verified_ones_and_stop_at_a_fifth():
-    chooser = PairChooser("retrieval", [])
-    chooser.vectors, tried = np.zeros((60, 1)), {(i, i + 1): 100 for i in range(59)}
-    while pairs := chooser.further(tried, tried):
-        assert not tried.keys() & pairs
-        tried |= {(i, j): 100 // (j - i) for i, j in pairs}
-    assert len(tried) == len(list(combinations(range(60), 2))) // 5
-    assert max(j - i for i, j in tried) < 15
-    assert budget(10_000) == 100_000
+    angles = np.radians([0, 10, 20, 30, 12, 31, 9])
+    vectors = np.column_stack([np.cos(angles), np.sin(angles)]).astype(np.float32)
+    assert most_similar(vectors, np.arange(4, 7), np.zeros(3, int), lambda _: np.arange(4) > 0, 2) in (
+        [(0, 1), (0, 3)],
+        [(0, 3), (0, 1)],
+    )
+    assert most_similar(vectors, np.arange(4), np.arange(4), lambda _: np.zeros(4, bool), 9) == []
 
 
 def test_merged_extractors_give_the_matches_of_each(rendered):

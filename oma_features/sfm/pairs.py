@@ -14,7 +14,7 @@ from oma_features.sfm.retrieval import global_descriptors, most_similar
 from oma_features.sfm.screening import CLOSES_LOOP, HOPELESS, Links, screen, worth_matching
 
 METHODS = ("auto", "exhaustive", "sequential", "retrieval")
-SCREEN_ALL_UP_TO = 25
+MATCH_ALL_UP_TO, SCREEN_ALL_UP_TO = 8, 25
 SEQUENTIAL_NEIGHBOURS = 8
 RETRIEVED = 10
 LOOP_ROUNDS, LOOP_CANDIDATES = 2, 2
@@ -39,7 +39,7 @@ class PairChooser:
             return [(index[a], index[b]) for a, b in self.listed if a in index and b in index]
         if self.method == "sequential":
             return sequential(count, SEQUENTIAL_NEIGHBOURS)
-        if self.method == "exhaustive":
+        if self.method == "exhaustive" or (self.method == "auto" and count <= MATCH_ALL_UP_TO):
             return list(combinations(range(count), 2))
         if self.method == "auto" and count <= SCREEN_ALL_UP_TO:
             self.screen(collection, combinations(range(count), 2))
