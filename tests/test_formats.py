@@ -81,7 +81,7 @@ def test_calibration_files(tmp_path, name):
         ('{"K": [500, 0', "not a calibration file"),
         (json.dumps({"K": K, "distortion_model": "division"}), "division"),
         (json.dumps({"K": K, "lens_distortion_terms": [0.1]}), "lens_distortion_terms"),
-        ("500 0 320".encode("utf-16"), "UTF-8"),
+        (b"\x81\x8d\x8f", "save it as UTF-8"),
     ],
 )
 def test_bad_intrinsics_name_the_cause(tmp_path, text, cause):

@@ -5,9 +5,10 @@ import torch
 from PIL import Image
 
 import oma_features as oma
+from oma_features.core.folders import list_images
 from oma_features.core.images import load_mask, load_picture
 from oma_features.core.orientation import to_stored, turn_upright
-from oma_features.core.photos import list_images, read_photos
+from oma_features.core.photos import read_photos
 from tests.helpers import STORING, save_tagged
 
 

@@ -20,7 +20,7 @@ import pycolmap
 
 import oma_features as oma
 from oma_features.colmap.reading import read_poses
-from oma_features.core.photos import list_images
+from oma_features.core.folders import list_images
 from oma_features.geometry.poses import pose_error_deg, relative_pose
 
 DATA = Path(os.environ.get("OMA_DATA", Path(__file__).parents[2] / "shared" / "data"))

@@ -9,6 +9,7 @@ import pycolmap
 
 from oma_features.core.errors import InputError
 from oma_features.core.files import read_text
+from oma_features.core.folders import grouped, simplified
 
 Value = TypeVar("Value")
 
@@ -63,10 +64,15 @@ def read_poses(folder: Path, names: Sequence[str]) -> dict[str, np.ndarray]:
 
 
 def by_name(values: Mapping[str, Value], names: Sequence[str]) -> dict[str, Value]:
-    """Look up each name as it is or, where that is unambiguous, without its folder and extension."""
-    stems: dict[str, list[str]] = {}
-    for key in values:
-        stems.setdefault(PurePosixPath(key).stem, []).append(key)
-    wanted = set(names)
-    keys = {name: [name] if name in values else stems.get(PurePosixPath(name).stem, []) for name in names}
-    return {n: values[k[0]] for n, k in keys.items() if len(k) == 1 and (k[0] == n or k[0] not in wanted)}
+    """Look up each name as it is or, where that is unambiguous, in another spelling or without folder and extension."""
+
+    def stem(name: str) -> str:
+        return PurePosixPath(simplified(name)).stem
+
+    spellings, stems, wanted = grouped(values), grouped(values, stem), {*map(simplified, names)}
+    found = {}
+    for name in names:
+        keys = [name] if name in values else spellings.get(simplified(name)) or stems.get(stem(name), [])
+        if len(keys) == 1 and (simplified(keys[0]) == simplified(name) or simplified(keys[0]) not in wanted):
+            found[name] = values[keys[0]]
+    return found

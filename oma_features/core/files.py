@@ -1,18 +1,22 @@
 """Writing files so that a killed run leaves the old content or the new, never a part."""
 
 import hashlib
+import io
 import json
+import math
 import os
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from charset_normalizer import from_bytes
 from filelock import FileLock, Timeout
 
 from oma_features.core.errors import InputError
 
 PathLike = str | os.PathLike[str]
+GENERATOR = "oma_features"  # Marks the files that we wrote.
 
 
 @contextmanager
@@ -39,20 +43,26 @@ def sha256(path: Path) -> str:
 
 def walk(folder: Path) -> Iterator[tuple[Path, list[str], list[str]]]:
     """`os.walk` through links, passing over hidden names. Clear the list of folders to go no deeper."""
-    seen = set()
+    seen = {folder.resolve(), *folder.resolve().parents}  # A link may lead in a circle, or to where another does.
     for parent, folders, files in os.walk(folder, followlinks=True):
-        seen.add(Path(parent).resolve())  # A link may lead in a circle.
-        folders[:] = [name for name in sorted(folders) if name[0] != "." and Path(parent, name).resolve() not in seen]
+        paths = sorted((Path(parent, name) for name in folders if name[0] != "."), reverse=True)
+        # The last name of a place stays, so a folder's own wins over a link's.
+        places = {path.resolve(): path.name for path in sorted(paths, key=Path.is_symlink, reverse=True)}
+        folders[:] = sorted(name for place, name in places.items() if place not in seen)
+        seen.update(places)
         yield Path(parent), folders, [name for name in files if name[0] != "."]
 
 
 def read_text(path: Path) -> str:
+    """As editors and spreadsheets save it. Every line end becomes a line feed."""
     try:
-        return path.read_text(encoding="utf-8-sig")
+        # Lists of names and numbers look like noise to the library, so none is refused for its looks.
+        found = from_bytes(path.read_bytes(), cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=math.inf).best()
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 text: save it as UTF-8") from error
+    if found is None:
+        raise InputError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252: save it as UTF-8")
+    return io.StringIO(str(found), newline=None).read()
 
 
 @contextmanager

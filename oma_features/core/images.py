@@ -1,25 +1,25 @@
 """The one image loader. Models see a `Picture`: upright, no larger than the working size, with its mask."""
 
+import math
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 
 import cv2
 import numpy as np
 import torch
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image
 
+from oma_features.core.decoding import decoded, deep_colour, has_deep_colour, opened, upright_size
 from oma_features.core.errors import ImageError, InputError
 from oma_features.core.files import PathLike
-from oma_features.core.orientation import orientation_of
 from oma_features.core.types import Size
 
 MAX_SIZE = 1024
-HEIF_SUFFIXES = {".heic", ".heif"}
-SUFFIXES = {".jpg", ".jpeg", ".png", ".tif", ".tiff", ".webp", ".avif", ".bmp", ".ppm", ".pgm"} | HEIF_SUFFIXES
+LOSSY = ("JPEG", "MPO", "WEBP", "HEIF", "AVIF")
+HUGE = 100_000_000  # Pixels. Larger images are shrunk before NumPy gets its copies of them.
+SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".tif", ".tiff", ".webp", ".avif", ".heic", ".heif", ".hif"}
+SUFFIXES |= {".bmp", ".ppm", ".pgm"}
 
 MaskLike = PathLike | Image.Image | np.ndarray | torch.Tensor
 
@@ -102,8 +102,7 @@ def load_mask(mask: MaskLike, size: Size) -> np.ndarray:
     else:
         try:
             with opened(mask) as file:
-                upright, lossy = ImageOps.exif_transpose(file), file.format in ("JPEG", "MPO", "WEBP")
-                levels = np.asarray(upright if upright.mode.startswith(("I", "F", "1")) else upright.convert("RGBA"))
+                levels, lossy = mask_levels(decoded(file, mask)), file.format in LOSSY
         except ImageError as error:  # Skipping it like a broken photo would hide the mistake.
             raise InputError(str(error)) from error
     if levels.ndim == 3:
@@ -119,49 +118,53 @@ def load_mask(mask: MaskLike, size: Size) -> np.ndarray:
     return levels > (63 if noisy else 0)
 
 
+def mask_levels(mask: Image.Image) -> np.ndarray:
+    if mask.mode.startswith(("I", "F", "1")):
+        return np.asarray(mask)
+    coloured = mask.convert("RGBA")
+    colours = np.array([colour for _, colour in coloured.getcolors() or ()])
+    if mask.mode == "P" and len(colours) == 1 < len(mask.getcolors() or ()):
+        return np.asarray(mask)  # Labels that were saved without a palette.
+    if colours.shape == (2, 4) and colours[:, :3].any(1).all() and (colours[:, 3] == 255).all():
+        grey = np.asarray(coloured.convert("L"))
+        if np.ptp(grey) >= 64:  # A dark colour in place of black, as a plotting library saves it.
+            return grey > grey.min()
+    return np.asarray(coloured)
+
+
 def read_pixels(image: MaskLike, max_size: int | None) -> tuple[np.ndarray, Size]:
-    """Upright RGB pixels, and the image's size. A JPEG may come back smaller, though not under `max_size`."""
+    """Upright RGB pixels, and the image's size. A file may come back smaller, though not under `max_size`."""
     if isinstance(image, np.ndarray | torch.Tensor):
         pixels = as_rgb(as_array(image))
         return pixels, (pixels.shape[1], pixels.shape[0])
     with opened(image) as file:
-        size = upright_size(file)
+        deep, size = has_deep_colour(file), upright_size(file)
         if file is not image and max_size:
             # JPEG decodes faster at 1/2, 1/4 or 1/8. Only exact fractions keep the pixel frame exact.
             exact = [n for n in (8, 4, 2) if size[0] % n == size[1] % n == 0 and max(size) >= n * max_size]
             if exact:
                 file.draft("RGB", (file.width // exact[0], file.height // exact[0]))
-        upright = ImageOps.exif_transpose(file) if orientation_of(file) != 1 else file
-        if upright.mode.startswith("I"):
-            return as_rgb(np.asarray(upright).astype(np.uint16)), size
-        return as_rgb(np.asarray(upright if upright.mode in ("F", "RGB") else upright.convert("RGB"))), size
+        upright = decoded(file, image)
+        if isinstance(image, Image.Image):
+            return as_rgb(shown(upright, max_size)), size
+        if deep and np.max(upright.getextrema()[:3]) < 64:  # Most of it is in the lower bits.
+            return as_rgb(deep_colour(file, image), image), size
+        return as_rgb(shown(upright, max_size), image), size
 
 
-def upright_size(file: Image.Image) -> Size:
-    # Pillow turns TIFFs by itself.
-    return (file.height, file.width) if orientation_of(file) > 4 and file.format != "TIFF" else file.size
-
-
-@contextmanager
-def opened(image: PathLike | Image.Image) -> Iterator[Image.Image]:
-    """Open an image. Whatever goes wrong in decoding it becomes an `ImageError`."""
-    if isinstance(image, Image.Image):
-        yield image
-        return
-    if not isinstance(image, str | os.PathLike):
-        raise InputError(f"An image is a path, a PIL image, a NumPy array or a tensor, not {type(image).__name__}")
-    if Path(image).suffix.lower() in HEIF_SUFFIXES:
-        import pillow_heif
-
-        pillow_heif.register_heif_opener()
-    try:
-        with Image.open(image) as file:
-            yield file
-    except UnidentifiedImageError as error:
-        cause = "it is no image, or its format is unknown" if Path(image).stat().st_size else "the file is empty"
-        raise ImageError(f"Cannot read {image}: {cause}") from error
-    except (OSError, SyntaxError, ValueError, EOFError, Image.DecompressionBombError) as error:
-        raise ImageError(f"Cannot read {image}: {getattr(error, 'strerror', None) or error}") from error
+def shown(image: Image.Image, max_size: int | None) -> np.ndarray:
+    """Grey or RGB pixels. What is transparent is black, whatever the file keeps there."""
+    if image.mode.startswith(("I", "F")):
+        image = image.convert("I") if image.mode.startswith("I;") else image
+    elif image.has_transparency_data and (cut_out := image.convert("RGBA")).getchannel("A").getbbox():
+        image = Image.new("RGB", image.size)
+        image.paste(cut_out, mask=cut_out)
+    elif image.mode not in ("L", "RGB"):
+        image = image.convert("RGB")
+    if max_size and image.width * image.height > HUGE and (factor := 2 * max_size / max(image.size)) < 1:
+        image = image.resize((math.ceil(image.width * factor), math.ceil(image.height * factor)), Image.Resampling.BOX)
+    pixels = np.asarray(image)
+    return pixels.astype(np.uint16) if image.mode == "I" and 0 <= pixels.min() <= pixels.max() < 2**16 else pixels
 
 
 def as_array(image: np.ndarray | torch.Tensor) -> np.ndarray:
@@ -174,20 +177,22 @@ def as_array(image: np.ndarray | torch.Tensor) -> np.ndarray:
     return (image.movedim(0, -1) if image.ndim == 3 else image).numpy()
 
 
-def as_rgb(pixels: np.ndarray) -> np.ndarray:
+def as_rgb(pixels: np.ndarray, name: object = "An image") -> np.ndarray:
     pixels = pixels[..., None] if pixels.ndim == 2 else pixels
     if pixels.ndim != 3 or pixels.shape[2] not in (1, 3, 4) or pixels.size == 0:
         raise ImageError(
-            f"An image has the shape {pixels.shape}, channels last: give an array (H, W) or (H, W, C) "
+            f"{name} has the shape {pixels.shape}, channels last: give an array (H, W) or (H, W, C) "
             "or a tensor (C, H, W), with 1, 3 or 4 channels"
         )
     if pixels.dtype == np.uint16:
-        pixels = pixels / np.float32(65535)
+        # Sensors of 10, 12 or 14 bits leave the upper ones empty.
+        brightest = int(pixels.max())
+        pixels = pixels / np.float32(next(2**bits - 1 for bits in (8, 10, 12, 14, 16) if brightest < 2**bits))
     elif pixels.dtype != np.uint8:
         # The margin lets through the overshoot of bicubic resizing.
         if pixels.dtype.kind != "f" or not (pixels.min() >= -0.25 and pixels.max() <= 1.25):
             raise ImageError(
-                f"An image holds {pixels.dtype} from {pixels.min()} to {pixels.max()}: "
+                f"{name} holds {pixels.dtype} from {pixels.min()} to {pixels.max()}: "
                 "give uint8, uint16 or floats in [0, 1]"
             )
         pixels = pixels.astype(np.float32).clip(0, 1)

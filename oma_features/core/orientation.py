@@ -1,5 +1,7 @@
 """EXIF orientation: how the pixels stored in a file relate to the picture that a viewer shows."""
 
+import struct
+
 import numpy as np
 from PIL import ExifTags, Image
 
@@ -16,11 +18,29 @@ STORED_AXES = {
     7: [[0, -1], [-1, 0]],
     8: [[0, -1], [1, 0]],
 }
+# By tag: what makes the stored picture upright.
+TRANSPOSES = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+def exif_of(file: Image.Image) -> Image.Exif:
+    """Empty if it is damaged, which does the pixels no harm."""
+    try:
+        return file.getexif()
+    except (SyntaxError, struct.error):
+        return Image.Exif()
 
 
 def orientation_of(file: Image.Image) -> int:
     """The EXIF tag, 1 to 8. Missing and invalid tags mean upright."""
-    tag = file.getexif().get(ExifTags.Base.Orientation)
+    tag = exif_of(file).get(ExifTags.Base.Orientation)
     return int(tag) if tag in STORED_AXES else 1
 
 

@@ -1,16 +1,18 @@
 """A folder of photos and their masks, known by their headers before anything is decoded."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from PIL import ExifTags, Image
 
+from oma_features.core.decoding import opened, upright_size
 from oma_features.core.errors import ImageError, InputError
-from oma_features.core.files import sha256, walk
-from oma_features.core.images import SUFFIXES, Picture, load_mask, load_picture, opened, upright_size
-from oma_features.core.orientation import orientation_of, stored_size, turn_upright
+from oma_features.core.files import sha256
+from oma_features.core.folders import grouped, list_images, respelled, simplified
+from oma_features.core.images import Picture, load_mask, load_picture
+from oma_features.core.orientation import exif_of, orientation_of, stored_size, turn_upright
 from oma_features.core.types import Size
 
 
@@ -51,42 +53,37 @@ class Photo:
         return replace(picture, mask=turn_upright(mask, self.mask_orientation))
 
 
-def list_images(folder: Path) -> list[str]:
-    """The images in a folder and below it, as relative paths, with 2 before 10. Hidden files are passed over."""
-    if not folder.is_dir():
-        raise InputError(
-            f"{folder} {'is not a folder' if folder.exists() else 'does not exist'}: give a folder of images"
-        )
-    paths = (parent / name for parent, _, files in walk(folder) for name in files)
-    names = [path.relative_to(folder).as_posix() for path in paths if path.suffix.lower() in SUFFIXES]
-    if not names:
-        raise InputError(f"{folder} holds no images ({', '.join(sorted(SUFFIXES))})")
-    return in_order(names)
-
-
-def in_order(names: Iterable[str]) -> list[str]:
-    return sorted(names, key=lambda name: (re.sub(r"\d+", lambda digits: digits[0].zfill(20), name), name))
-
-
 def model_in(scene: Path) -> Path | None:
     """The COLMAP model that lies beside a scene's `images/`."""
     return next((scene / name for name in ("truth", "sparse/0", "sparse") if (scene / name).is_dir()), None)
 
 
+def photo_names(source: Path, masks: Path | None = None, only: Sequence[str] | None = None) -> list[str]:
+    """The names that `read_photos` would read, without opening a file."""
+    folder, names = (source.parent, [source.name]) if source.is_file() else (source, only or list_images(source))
+    if masks is None:
+        return list(names)
+    if (place := masks.resolve()) == folder.resolve():
+        raise InputError(f"The masks are in the images' own folder, {masks}: give them a folder of their own")
+    if folder.resolve().is_relative_to(place):
+        raise InputError(f"The images are inside the masks' folder, {masks}: give the masks a folder of their own")
+    return [name for name in names if not (folder / name).parent.resolve().is_relative_to(place)]
+
+
 def read_photos(
     source: Path, masks: Path | None = None, only: Sequence[str] | None = None
 ) -> tuple[list[Photo], dict[str, str]]:
-    """The photos of a folder (`only` these, if given), or a single one, and the reason for each that cannot be read."""
-    folder, names = (source.parent, [source.name]) if source.is_file() else (source, only or list_images(source))
-    if masks is not None and masks.resolve() == folder.resolve():
-        raise InputError(f"The masks are in the images' own folder, {masks}: give them a folder of their own")
-    photos, unreadable = [], {}
+    """The photos of a folder (`only` these, if given), or a single one, and the reason for each that cannot be read.
+
+    A photo keeps its name from `only`, also if its file spells it another way.
+    """
+    folder, names = source.parent if source.is_file() else source, photo_names(source, masks, only)
+    photos, unreadable, files = [], {}, respelled(folder, names)
     for name in names:
-        if masks is None or not (folder / name).parent.resolve().is_relative_to(masks.resolve()):
-            try:
-                photos.append(read_photo(folder, name))
-            except ImageError as error:
-                unreadable[name] = str(error)
+        try:
+            photos.append(replace(read_photo(folder, files.get(name, name)), name=name))
+        except ImageError as error:
+            unreadable[name] = str(error)
     if masks is not None:
         by_stem = mask_index(masks)
         photos = [with_mask(photo, masks, by_stem) for photo in photos]
@@ -94,10 +91,7 @@ def read_photos(
 
 
 def mask_index(folder: Path) -> dict[str, list[str]]:
-    by_stem: dict[str, list[str]] = {}
-    for name in list_images(folder):
-        by_stem.setdefault(without_suffix(name).casefold(), []).append(name)
-    return by_stem
+    return grouped(list_images(folder), lambda name: simplified(without_suffix(name)))
 
 
 def read_photo(folder: Path, name: str) -> Photo:
@@ -109,7 +103,7 @@ def read_photo(folder: Path, name: str) -> Photo:
 
 
 def read_lens(file: Image.Image) -> Lens:
-    exif, tags = file.getexif(), ExifTags.Base
+    exif, tags = exif_of(file), ExifTags.Base
     details = exif.get_ifd(ExifTags.IFD.Exif)
     camera = " ".join(str(exif[tag]).strip("\0 ") for tag in (tags.Make, tags.Model) if tag in exif)
     values = [details.get(tag) for tag in (tags.FocalLength, tags.FocalLengthIn35mmFilm, tags.DigitalZoomRatio)]
@@ -118,8 +112,8 @@ def read_lens(file: Image.Image) -> Lens:
 
 def with_mask(photo: Photo, folder: Path, by_stem: dict[str, list[str]]) -> Photo:
     """Find the mask of `a.jpg`: `a.jpg.png` as COLMAP names it, or else `a.png`, in any image format."""
-    stem = photo.name if photo.name.casefold() in by_stem else without_suffix(photo.name)
-    found = by_stem.get(stem.casefold(), [])
+    stem = photo.name if simplified(photo.name) in by_stem else without_suffix(photo.name)
+    found = by_stem.get(simplified(stem), [])
     found = [name for name in found if without_suffix(name) == stem] or found
     if len(found) != 1:
         wanted = f"add {without_suffix(photo.name)}.png or {photo.name}.png"

@@ -10,8 +10,8 @@ import numpy as np
 
 from oma_features.core.errors import InputError
 from oma_features.core.files import PathLike
+from oma_features.core.folders import list_images
 from oma_features.core.images import MAX_SIZE, ImageLike, Picture, load_picture
-from oma_features.core.photos import list_images
 
 VideoLike = PathLike | Iterable[ImageLike]
 

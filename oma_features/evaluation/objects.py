@@ -9,11 +9,12 @@ from typing import Any, Unpack
 import numpy as np
 
 from oma_features.colmap.reading import by_name, read_model
+from oma_features.core.decoding import opened, upright_size
 from oma_features.core.errors import InputError, ReconstructionError
 from oma_features.core.files import PathLike
-from oma_features.core.images import load_mask, opened, upright_size
+from oma_features.core.folders import list_images
+from oma_features.core.images import load_mask
 from oma_features.core.orientation import STORED_AXES, orientation_of
-from oma_features.core.photos import list_images
 from oma_features.evaluation.object_scores import MIN_CAMERAS, PROTOCOLS, Estimate, Row
 from oma_features.evaluation.object_truth import Truth, find_sequences, read_cloud, read_truth
 from oma_features.evaluation.scores import summarise

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from oma_features.core.decoding import opened
 from oma_features.core.errors import InputError
-from oma_features.core.images import opened
-from oma_features.core.photos import list_images
+from oma_features.core.folders import list_images
 from oma_features.formats.checks import existing, expected, read_json
 from oma_features.geometry.two_view import camera_matrix
 

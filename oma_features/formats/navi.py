@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 from scipy.spatial.transform import Rotation
 
+from oma_features.core.decoding import opened, upright_size
 from oma_features.core.errors import InputError
-from oma_features.core.images import opened, upright_size
-from oma_features.core.photos import list_images
+from oma_features.core.folders import list_images
 from oma_features.formats.checks import expected, read_json
 from oma_features.geometry.two_view import camera_matrix
 

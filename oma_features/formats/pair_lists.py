@@ -1,13 +1,14 @@
 """Lists of image pairs: two names a line, as hloc and COLMAP write them or a spreadsheet saves them."""
 
 import re
-import unicodedata
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from oma_features.core.errors import InputError
 from oma_features.core.files import read_text
+from oma_features.core.folders import grouped, simplified
 from oma_features.core.images import SUFFIXES
+from oma_features.core.limits import check_pairs
 
 SEPARATORS = r"""\s,;|"'"""
 # A name ends with its extension, so it may hold spaces and commas without being quoted.
@@ -16,9 +17,7 @@ NAME = re.compile(rf"[^{SEPARATORS}].*?(?:{'|'.join(map(re.escape, sorted(SUFFIX
 
 def read_pairs(path: Path, names: Sequence[str]) -> list[tuple[str, str]]:
     """The listed pairs of `names`, each once. Titles, comments, blank rows and further columns are passed over."""
-    exact, loose = set(names), dict[str, list[str]]()
-    for name in names:
-        loose.setdefault(simplified(name), []).append(name)
+    exact, loose = set(names), grouped(names)
 
     def known(written: str, number: int) -> str:
         found = [written] if written in exact else loose.get(simplified(written), [])
@@ -28,7 +27,8 @@ def read_pairs(path: Path, names: Sequence[str]) -> list[tuple[str, str]]:
         return found[0]
 
     pairs: dict[frozenset[str], tuple[str, str]] = {}
-    for number, line in enumerate(read_text(path).splitlines(), 1):
+    check_pairs((text := read_text(path)).count("\n"), path)
+    for number, line in enumerate(text.splitlines(), 1):
         written = NAME.findall(line)
         comment = line.lstrip().startswith("#") and not (written and written[0] in exact)
         if comment or not re.search(f"[^{SEPARATORS}]", line) or not (written or pairs):
@@ -47,7 +47,3 @@ def read_pairs(path: Path, names: Sequence[str]) -> list[tuple[str, str]]:
 
 def write_pairs(path: Path, pairs: Iterable[tuple[str, str]]) -> None:
     path.write_text("".join(f"{name0} {name1}\n" for name0, name1 in pairs), encoding="utf-8")
-
-
-def simplified(name: str) -> str:
-    return unicodedata.normalize("NFC", name).replace("\\", "/").removeprefix("./").casefold()

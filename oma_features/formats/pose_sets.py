@@ -10,6 +10,7 @@ import numpy as np
 from scipy.spatial.transform import Rotation
 
 from oma_features.core.errors import InputError
+from oma_features.core.files import read_text
 from oma_features.formats.bop import BOPScene, read_depth
 from oma_features.formats.checks import existing, expected, listed, read_json
 from oma_features.formats.intrinsics import read_calibration
@@ -78,7 +79,7 @@ def read_onepose(data: Path) -> list[ScannedObject]:
         for image in listed("the second video's frames", second / "color", "*.png")[::ONEPOSE_STRIDE]:
             K = read_calibration(existing("intrinsics", second / "intrin_ba" / f"{image.stem}.txt")).K
             with expected("a 4×4 pose", path := second / "poses_ba" / f"{image.stem}.txt"):
-                targets.append(Target(image, K, np.loadtxt(path, encoding="utf-8-sig").reshape(4, 4)[:3]))
+                targets.append(Target(image, K, np.loadtxt(read_text(path).splitlines()).reshape(4, 4)[:3]))
         points = existing("the 3D points", data / ONEPOSE_MODELS / folder.name / "anno" / "anno_3d_average.npz")
         annotations = listed("the first video's keypoints", first / "anno_loftr", "*.json")
         objects.append(ScannedObject(folder.name, points, annotations, targets))

@@ -14,7 +14,8 @@ from oma_features.colmap.native import quiet_colmap
 from oma_features.colmap.reading import find_model, read_model
 from oma_features.core.errors import InputError, ReconstructionError
 from oma_features.core.files import PathLike, atomic, write_json
-from oma_features.core.photos import in_order, list_images, read_photos
+from oma_features.core.folders import in_order, list_images, respelled
+from oma_features.core.photos import read_photos
 from oma_features.core.progress import progress_bar
 from oma_features.pipelines.matching import collected, store_beside, summarise
 from oma_features.pipelines.outputs import FORMAT_VERSION, GENERATOR, Stopwatch, input_folders, pose_records, staged
@@ -99,7 +100,8 @@ def colmap_extend(
         given, settings = read_input(Path(model), Path(out)), Settings.resolve(options)
         cameras = posed.posed_cameras(given)
         old, missing = views_of(cameras, images, masks, fixed=True)
-        names = [name for name in list_images(Path(images)) if name not in cameras]
+        known = {*cameras, *respelled(Path(images), cameras).values()}
+        names = [name for name in list_images(Path(images)) if name not in known]
         photos, unreadable = read_photos(Path(images), Path(masks) if masks else None, names) if names else ([], {})
         if not photos:
             raise InputError(f"{images} holds no readable image that the model lacks: add the new ones to that folder")

@@ -17,11 +17,12 @@ from oma_features.colmap.native import quiet_colmap
 from oma_features.colmap.posed import posed_cameras
 from oma_features.colmap.reading import find_model, read_model
 from oma_features.colmap.rectified import Lenses, Shot, pinhole_model, shots_of
+from oma_features.core.decoding import opened
 from oma_features.core.errors import InputError
 from oma_features.core.files import PathLike, write_json
-from oma_features.core.images import opened
+from oma_features.core.folders import in_order
 from oma_features.core.parallel import run_all
-from oma_features.core.photos import in_order, read_photos
+from oma_features.core.photos import read_photos
 from oma_features.formats import bop_scene
 from oma_features.formats.ply import write_cloud
 from oma_features.pipelines.export_folder import exporting

@@ -12,14 +12,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from oma_features.core.errors import InputError
-from oma_features.core.files import PathLike, exclusive, sha256, walk
+from oma_features.core.files import GENERATOR, PathLike, exclusive, sha256, walk
 
 if TYPE_CHECKING:
     from oma_features.colmap.results import Pose
 
 log = logging.getLogger(__name__)
 
-GENERATOR = "oma_features"
 FORMAT_VERSION = 1
 RESULTS = ("summary.json", "sparse", "poses.json", "points.ply", "database.db")
 EXTRAS = ("images", "masks", "preview.png", "keyframes.safetensors", "mesh.ply")  # Of a scan.

@@ -1,6 +1,7 @@
 """A finished scan, and finding its object in new pictures."""
 
 import copy
+import logging
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -15,11 +16,12 @@ from oma_features.colmap.mapping import Reconstruction
 from oma_features.colmap.native import quiet_colmap
 from oma_features.colmap.reading import read_model
 from oma_features.core.devices import using_threads
-from oma_features.core.errors import InputError
+from oma_features.core.errors import ImageError, InputError
 from oma_features.core.files import PathLike
+from oma_features.core.folders import list_images
 from oma_features.core.images import SUFFIXES, ImageLike, MaskLike, Picture, load_picture
 from oma_features.core.orientation import stored_size
-from oma_features.core.photos import Lens, Photo, list_images, read_photo
+from oma_features.core.photos import Lens, Photo, read_photo
 from oma_features.core.video import VideoLike, read_frames
 from oma_features.formats.checks import read_json
 from oma_features.formats.ply import read_cloud
@@ -28,6 +30,8 @@ from oma_features.objects.locating import Locator
 from oma_features.objects.references import REFERENCES, read_references
 from oma_features.pipelines.outputs import FORMAT_VERSION, summary_in
 from oma_features.pipelines.settings import Options, Settings
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, eq=False)
@@ -143,7 +147,12 @@ def locate_files(
     elif mask is not None:
         raise InputError("--mask goes with one image")
     elif source.is_dir():
-        found = {name: loaded.locate(source / name, intrinsics, **options) for name in list_images(source)}
+        found = {}
+        for name in list_images(source):
+            try:
+                found[name] = loaded.locate(source / name, intrinsics, **options)
+            except ImageError as error:
+                log.warning("%s. It is left out", error)
     else:
         found = {f"{i:06}.jpg": pose for i, pose in enumerate(loaded.follow(source, intrinsics, **options))}
     return {

@@ -44,6 +44,7 @@ class Footage:
     photos: list[Photo] = field(default_factory=list)
     times: list[float | None] = field(default_factory=list)
     lost: list[int] = field(default_factory=list)
+    unreadable: dict[str, str] = field(default_factory=dict)  # Files that are none of the `photos`, and why.
 
     def check(self, photo: Photo) -> None:
         """Better to hear now than at the end that a frame has no camera."""
@@ -129,7 +130,8 @@ def write_scan(
         "keyframes": list(graph.keyframes),
         "loop_closures": loops,
         "lost_frames": footage.lost,
-        "left_out": {names[frame]: "It does not show the object" for frame in footage.lost}
+        "left_out": footage.unreadable
+        | {names[frame]: "It does not show the object" for frame in footage.lost}
         | {names[frame]: "It shares too little with the frames that have a pose" for frame in unposed},
         "frames": names,
         "files": {name: digest_of(staging / name) for name in EXTRAS if (staging / name).exists()},

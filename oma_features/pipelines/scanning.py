@@ -1,18 +1,20 @@
 """A video and one mask in, the object's cloud and poses out."""
 
+import logging
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Unpack
+from typing import Unpack, cast
 
 import numpy as np
 
 from oma_features.colmap.cameras import Intrinsics
-from oma_features.core.errors import InputError
+from oma_features.core.errors import ImageError, InputError
 from oma_features.core.files import PathLike
+from oma_features.core.folders import list_images
 from oma_features.core.images import MaskLike, Picture
-from oma_features.core.photos import Photo, list_images, mask_index, read_photo, read_photos, with_mask
+from oma_features.core.photos import Photo, mask_index, photo_names, read_photo, read_photos, with_mask
 from oma_features.core.progress import progress_bar
 from oma_features.core.video import expected_frames, read_frames
 from oma_features.formats.object_sets import read_object_set
@@ -25,6 +27,8 @@ from oma_features.pipelines.scanner import MAX_FRAMES, ObjectScanner
 from oma_features.pipelines.settings import Options
 from oma_features.sfm.store import STORE, Store
 
+log = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class Source:
@@ -34,10 +38,14 @@ class Source:
     photos: list[Photo] | None = None
     masks: Sequence[Path | None] = ()
     intrinsics: Sequence[np.ndarray] = ()
+    unreadable: dict[str, str] = field(default_factory=dict)
 
     @classmethod
-    def at(cls, path: Path, masks: Path | None, others: Sequence[Path]) -> "Source":
-        """`others` are files and folders that may lie among the frames, and are none."""
+    def at(cls, path: Path, masks: Path | None, others: Sequence[Path], prompted: int) -> "Source":
+        """`others` are files and folders that may lie among the frames, and are none.
+
+        `prompted` is the number of the last frame with a prompt, or -1.
+        """
         if not path.is_dir():
             return cls(path)
         if known := read_object_set(path):
@@ -45,18 +53,26 @@ class Source:
                 read_photo(known.images, each.image.relative_to(known.images).as_posix()) for each in known.frames
             ]
             return cls(known.images, photos, [each.mask for each in known.frames], [each.K for each in known.frames])
-        names = [n for n in list_images(path) if not any(map((path / n).resolve().is_relative_to, others))]
+        names = [n for n in list_images(path) if not any(map(Path(os.path.realpath(path / n)).is_relative_to, others))]
         if not names:
             raise InputError(f"{path} holds no frames")
         photos, unreadable = read_photos(path, masks, names)
-        if unreadable:
-            raise InputError(f"{next(iter(unreadable.values()))}. Replace or remove that frame")
+        for number, name in enumerate(photo_names(path, masks, names)):
+            if name in unreadable:
+                pass_over(unreadable[name], needed=number <= prompted or not photos)
         if clash := len(photos) - len({Path(photo.name).with_suffix("") for photo in photos}):
             raise InputError(f"{clash} frames in {path} share their name with another of a different format")
-        return cls(path, photos)
+        return cls(path, photos, unreadable=unreadable)
 
     def frames(self) -> Iterable[tuple[Picture | Photo, float | None]]:
         return read_frames(self.path, None) if self.photos is None else ((photo, None) for photo in self.photos)
+
+
+def pass_over(reason: str, needed: bool) -> None:
+    """A broken frame is left out, unless prompts or a data set's lists would then go to the wrong frames."""
+    if needed:
+        raise InputError(f"{reason}. Replace that frame, or remove it and count the later ones anew")
+    log.warning("%s. It is left out", reason)
 
 
 def reconstruct_object(
@@ -89,9 +105,9 @@ def reconstruct_object(
     if ready and prompts:
         raise InputError("With ready masks nothing is tracked: leave out either them or the mask, box and clicks")
     files = [p.mask for p in prompts.values() if isinstance(p, Prompt) and isinstance(p.mask, str | os.PathLike)]
-    source = Source.at(
-        Path(video), ready, [Path(each).resolve() for each in (*files, out / "masks", out / "preview.png")]
-    )
+    others = [Path(each).resolve() for each in (*files, out / "masks", out / "preview.png")]
+    prompted = max((number for number in prompts if isinstance(number, int | np.integer)), default=-1)
+    source = Source.at(Path(video), ready, others, prompted)
     own_masks = list(source.masks) if not (ready or prompts) else []
     if own_masks and not all(own_masks):
         prompts, own_masks = {i: Prompt(path) for i, path in enumerate(own_masks) if path}, []
@@ -111,6 +127,7 @@ def reconstruct_object(
             None, intrinsics, segmenter=segmenter, keyframe_every=keyframe_every, workspace=(staging, store), **options
         )
         scanner.writes_masks, scanner.footage.stated = not keeps_masks, source.intrinsics
+        scanner.footage.unreadable |= source.unreadable
         with progress_bar("Scanning", count, scanner.settings.progress) as advance:
             for number, (frame, time) in enumerate(source.frames()):
                 given = own_masks[number] if own_masks else None
@@ -118,7 +135,11 @@ def reconstruct_object(
                     given = with_mask(scanner.frame_photo(frame), ready, index).mask
                 elif ready and isinstance(frame, Photo) and frame.mask is None:
                     frame = with_mask(frame, ready, index)
-                scanner.add(frame, prompts.get(number), mask=given, time=time)
+                try:
+                    scanner.add(frame, prompts.get(number), mask=given, time=time)
+                except ImageError as error:
+                    pass_over(str(error), needed=number <= prompted or bool(source.intrinsics or not source.photos))
+                    scanner.footage.unreadable[cast(Photo, frame).name] = str(error)
                 advance()
         check_prompted(prompts, len(scanner.footage.photos), video)
         notes = input_folders(source.path, None) if source.photos else {}

@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from oma_features.core.errors import ImageError, InputError
+from oma_features.core.folders import list_images
 from oma_features.core.images import load_picture
-from oma_features.core.photos import list_images
 from oma_features.synthetic.warps import ViewPair, WarpedPair, WarpRanges, warped_pair
 
 log = logging.getLogger(__name__)

@@ -11,9 +11,9 @@ from pathlib import Path
 import h5py
 import numpy as np
 
+from oma_features.core.decoding import opened, upright_size
 from oma_features.core.errors import ImageError, InputError
 from oma_features.core.files import PathLike
-from oma_features.core.images import opened, upright_size
 from oma_features.evaluation.imc.configuration import CONFIG, TASKS, method_problems, parse_config
 from oma_features.evaluation.imc.layout import BUDGETS, TEST_SCENES, scene_images
 
