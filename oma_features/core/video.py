@@ -12,6 +12,7 @@ from oma_features.core.errors import InputError
 from oma_features.core.files import PathLike
 from oma_features.core.folders import list_images
 from oma_features.core.images import MAX_SIZE, ImageLike, Picture, load_picture
+from oma_features.core.limits import check_frames
 
 VideoLike = PathLike | Iterable[ImageLike]
 
@@ -51,7 +52,11 @@ def expected_frames(video: VideoLike) -> int:
     if not Path(video).is_file():  # A pipe can be read only once.
         return 0
     with video_stream(Path(video)) as stream:
-        return stream.frames or round((stream.container.duration or 0) / 1e6 * (stream.guessed_rate or 0))
+        return stated_frames(stream)
+
+
+def stated_frames(stream: Any) -> int:
+    return stream.frames or round((stream.container.duration or 0) / 1e6 * (stream.guessed_rate or 0))
 
 
 def decode(path: Path) -> Iterator[tuple[np.ndarray, float]]:
@@ -82,6 +87,7 @@ def video_stream(path: Path) -> Iterator[Any]:
         with av.open(f"file:{path}") as container:
             if (stream := container.streams.best("video")) is None:
                 raise InputError(f"{path} is damaged, or holds no video stream")
+            check_frames(stated_frames(stream), path)
             yield stream
     except av.FFmpegError as error:
         raise InputError(f"{path} is damaged, cut off, or not a video: {error.strerror}") from error

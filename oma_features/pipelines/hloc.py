@@ -17,7 +17,7 @@ from oma_features.core.errors import InputError
 from oma_features.core.files import PathLike
 from oma_features.core.images import Picture
 from oma_features.core.parallel import run_all
-from oma_features.core.photos import Photo, read_photo, read_photos
+from oma_features.core.photos import Photo, photo_names, read_photo, read_photos
 from oma_features.core.types import Features, Keypoints, Matches
 from oma_features.formats import hloc
 from oma_features.formats.pair_lists import read_pairs, write_pairs
@@ -150,10 +150,10 @@ def export_hloc(
     They hold what `reconstruct` would map: refined keypoints, described anew, and their verified matches.
     """
     out, settings = Path(out), Settings.resolve(options)
-    photos, unreadable = read_photos(Path(images), Path(masks) if masks else None)
+    chooser = PairChooser(pairs, names := photo_names(Path(images), Path(masks) if masks else None))
+    photos, unreadable = read_photos(Path(images), Path(masks) if masks else None, names)
     require_two(photos, unreadable, images)
     hloc.check_names(photo.name for photo in photos)
-    chooser = PairChooser(pairs, [*(photo.name for photo in photos), *unreadable])
     entries = "features.h5", "matches.h5", "pairs.txt"
     with quiet_colmap(), exporting(out, "hloc", entries, [Path(pairs)]) as (staging, record):
         views = make_views(photos, intrinsics)

@@ -10,7 +10,7 @@ from oma_features.core.errors import InputError
 from oma_features.core.files import PathLike
 from oma_features.core.images import ImageLike, MaskLike, Picture, load_picture
 from oma_features.core.parallel import run_all
-from oma_features.core.photos import Photo, read_photos
+from oma_features.core.photos import Photo, photo_names, read_photos
 from oma_features.core.types import Features, Matches
 from oma_features.formats import hdf5
 from oma_features.geometry.two_view import verify
@@ -104,8 +104,8 @@ def match_folder(
     """Write the matches of pairs of a folder's images, unverified, to an HDF5 file. Returns a summary."""
     out, settings = Path(out), Settings.resolve(options)
     hdf5.check_target(out, Matches)
-    photos, unreadable = read_photos(Path(images), Path(masks) if masks else None)
-    chooser = PairChooser(pairs, [*(photo.name for photo in photos), *unreadable])
+    chooser = PairChooser(pairs, names := photo_names(Path(images), Path(masks) if masks else None))
+    photos, unreadable = read_photos(Path(images), Path(masks) if masks else None, names)
     with collected(photos, unreadable, settings, store_beside(out)) as collection:
         counts = collection.for_pairs(lambda here, pair: len(here.matches(pair)), plan_pairs(collection, chooser))
         names = [photo.name for photo in collection.photos]

@@ -17,7 +17,7 @@ from oma_features.colmap.mapping import Mapper, Reconstruction
 from oma_features.colmap.native import quiet_colmap
 from oma_features.core.errors import InputError, ReconstructionError
 from oma_features.core.files import PathLike, write_json
-from oma_features.core.photos import Photo, read_photos
+from oma_features.core.photos import Photo, photo_names, read_photos
 from oma_features.pipelines.matching import collected
 from oma_features.pipelines.outputs import FORMAT_VERSION, GENERATOR, Stopwatch, input_folders, pose_records, staged
 from oma_features.pipelines.settings import Options, Settings
@@ -69,9 +69,9 @@ def reconstruct(
     watch, out, settings = Stopwatch(), Path(out), Settings.resolve(options)
     if mapper not in MAPPERS:
         raise InputError(f"Unknown mapper {mapper!r}: give one of {', '.join(MAPPERS)}")
-    photos, unreadable = read_photos(Path(images), Path(masks) if masks else None)
+    chooser = PairChooser(pairs, names := photo_names(Path(images), Path(masks) if masks else None))
+    photos, unreadable = read_photos(Path(images), Path(masks) if masks else None, names)
     require_two(photos, unreadable, images)
-    chooser = PairChooser(pairs, [*(photo.name for photo in photos), *unreadable])
     kind = Collection if hloc is None else Imported.source(*hloc, photos, chooser)
 
     with quiet_colmap():

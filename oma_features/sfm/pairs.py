@@ -8,6 +8,7 @@ import numpy as np
 
 from oma_features.core.errors import InputError
 from oma_features.core.files import PathLike
+from oma_features.core.limits import check_pairs
 from oma_features.formats.pair_lists import read_pairs
 from oma_features.sfm.collection import Collection, Pair
 from oma_features.sfm.retrieval import global_descriptors, most_similar
@@ -27,6 +28,8 @@ class PairChooser:
     def __init__(self, method: PathLike, names: list[str]) -> None:
         if method not in METHODS and not Path(method).is_file():
             raise InputError(f"Cannot choose pairs by {str(method)!r}: give a file of pairs, or {', '.join(METHODS)}")
+        if method == "exhaustive":
+            check_pairs(len(names) * (len(names) - 1) // 2, f"--pairs exhaustive on {len(names):,} images")
         self.method = method
         self.listed = None if method in METHODS else read_pairs(Path(method), names)
         self.vectors: np.ndarray | None = None  # After retrieval, the photos' global descriptors.
