@@ -20,6 +20,7 @@ from oma_features.geometry.poses import turn_misfit_px
 from oma_features.geometry.two_view import Kind, estimate
 from oma_features.matchers.turns import STILL_PX
 from oma_features.sfm.collection import Collection, Pair
+from oma_features.sfm.copies import borrowed_pairs
 from oma_features.sfm.pairs import PairChooser
 from oma_features.sfm.store import Arrays, key_of
 from oma_features.sfm.turns import plan_pairs
@@ -98,6 +99,8 @@ def build_view_graph(
         yield from ((pairs[start : start + step], 0) for start in range(0, len(pairs), step))
         for _ in range(FURTHER_ROUNDS):
             yield chooser.further(collection, graph.parts(STRONG_INLIERS), graph.inlier_counts, graph.match_counts), 0
+        if chooser.listed is None:
+            yield borrowed_pairs(collection.photos, graph.inlier_counts, graph.match_counts), 0
         if collection.chain.can_widen:
             yield weak_links(graph), min(2, collection.chain.effort + 1)
 
