@@ -147,11 +147,15 @@ def test_a_folder_keeps_its_names_with_a_bending_lens_and_turned_files(film, den
     for i in numbers:
         save_tagged(cv2.remap(film.frames[i], ideal, None, cv2.INTER_CUBIC), tmp_path / f"images/é {i}.jpg", 6)
         Image.fromarray(cv2.remap(np.uint8(film.masks[i]) * 255, ideal, None, 0)).save(tmp_path / f"masks/é {i}.png")
+    (tmp_path / "images/é 5.jpg").write_bytes((tmp_path / "images/é 4.jpg").read_bytes()[:9000])
+    shutil.copy(tmp_path / "masks/é 4.png", tmp_path / "masks/é 5.png")
+    (tmp_path / "images/é 7.jpg").touch()
     before, lens = contents(tmp_path), Calibration(film.K, distortion=terms) if known else None
     scan = oma.reconstruct_object(
         tmp_path / "images", tmp_path, masks=tmp_path / "masks", intrinsics=lens, matcher=dense
     )
     assert contents(tmp_path).items() > before.items()
+    assert scan.summary["left_out"].keys() == {"é 5.jpg", "é 7.jpg"}
     assert auc5(scan.poses, {f"é {i}.jpg": film.poses[f"{i:06}.jpg"] for i in numbers}) > (70 if known else 45)
     assert scan.model.cameras[1].mean_focal_length() == pytest.approx(film.K[0, 0], rel=0.15)
     upright = np.array(ImageOps.exif_transpose(Image.open(tmp_path / "images/é 4.jpg")))

@@ -87,21 +87,23 @@ def require_whole(file: Image.Image, path: Path) -> None:
     if file.format == "PNG":
         with Image.open(path) as again:
             again.verify()
-    elif file.format in ("JPEG", "MPO"):
+    elif file.format in ("JPEG", "MPO", "WEBP", "HEIF", "AVIF"):
+        content = path.read_bytes()
+        # Some cameras pad a JPEG after its end marker.
+        unwritten = content.endswith(UNWRITTEN) and not content.rstrip(b"\0").endswith(b"\xff\xd9")
         # libjpeg leaves what it never received at mid grey.
-        if set(np.ravel(file.getpixel((file.width - 1, file.height - 1)))) == {128} and ends_early(path):
+        grey = np.all(np.equal(file.getpixel((file.width - 1, file.height - 1)) or 0, 128))
+        if unwritten or (grey and file.format in ("JPEG", "MPO") and ends_early(content)):
             raise OSError("image file is truncated")
-    elif file.format in ("WEBP", "HEIF", "AVIF") and path.read_bytes().endswith(UNWRITTEN):
-        raise OSError("image file is truncated")
 
 
-def ends_early(jpeg: Path) -> bool:
+def ends_early(jpeg: bytes) -> bool:
     import av
 
     decoder = av.CodecContext.create("mjpeg", "r")
     decoder.options = {"err_detect": "explode"}
     try:
-        decoder.decode(av.Packet(jpeg.read_bytes()))
+        decoder.decode(av.Packet(jpeg))
     except av.FFmpegError as error:
         return isinstance(error, av.InvalidDataError)
     return False

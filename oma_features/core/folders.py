@@ -6,7 +6,7 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from oma_features.core.errors import InputError
 from oma_features.core.files import GENERATOR, walk
@@ -29,7 +29,7 @@ def list_images(folder: Path) -> list[str]:
         )
     names, others = [], []
     for name in user_files(folder):
-        if (suffix := f".{name.rpartition('.')[2].lower()}") in SUFFIXES:
+        if (suffix := PurePosixPath(name).suffix.lower()) in SUFFIXES:
             names.append(name)
             check_images(len(names), folder)
         elif suffix in RAW or suffix in VIDEOS:

@@ -147,7 +147,7 @@ def read_pixels(image: MaskLike, max_size: int | None) -> tuple[np.ndarray, Size
         upright = decoded(file, image)
         if isinstance(image, Image.Image):
             return as_rgb(shown(upright, max_size)), size
-        if deep and np.max(upright.getextrema()[:3]) < 64:  # Most of it is in the lower bits.
+        if deep and np.max(upright.getextrema()[:3]) <= 64:  # Most of it is in the lower bits.
             return as_rgb(deep_colour(file, image), image), size
         return as_rgb(shown(upright, max_size), image), size
 

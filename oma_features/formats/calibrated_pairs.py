@@ -76,7 +76,9 @@ def rows(path: Path, count: int, expected: str) -> list[tuple[str, list[str], li
             continue
         if len(names) != count:
             raise InputError(f"{path}, line {number}: expected {expected}, not {line[:80]!r}")
-        fields = re.findall(f"[^{SEPARATORS}]+", line[names[-1].end() :])
+        # Inside quotes, or beside a spreadsheet's other separators, a comma is a decimal mark.
+        rest = re.sub(r'"([-+]?\d+),(\d[\deE+-]*)"', r"\1.\2", line[names[-1].end() :])
+        fields = re.findall(f"[^{SEPARATORS}]+", rest.replace(",", ".") if re.search(r"\d[;\t|]", rest) else rest)
         found.append((f"{path}, line {number}", [name[0].replace("\\", "/") for name in names], fields))
     if not found:
         raise InputError(f"{path} lists nothing: each row needs {expected}")

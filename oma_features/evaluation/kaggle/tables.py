@@ -19,6 +19,7 @@ DELIMITERS = ",;\t|"
 class Row:
     cells: dict[str, str]
     place: str  # The file and the line, for messages.
+    decimal: str = "."  # A spreadsheet that separates cells otherwise may write a comma.
 
     def __getitem__(self, column: str) -> str:
         if not self.cells[column]:
@@ -27,7 +28,7 @@ class Row:
 
     def numbers(self, column: str, count: int | None = None, separator: str = r"\s*;\s*|\s+") -> np.ndarray:
         try:
-            values = np.array(re.split(separator, self[column]), float)
+            values = np.array(re.split(separator, self[column].replace(self.decimal, ".")), float)
         except ValueError as error:
             raise InputError(f"{self.place}: {column} is not numbers with decimal points: {error}") from error
         if count not in (None, len(values)):
@@ -68,7 +69,8 @@ def read_table(path: Path, *headers: Sequence[str]) -> list[Row]:
         if any(cells[len(header) :]):
             raise InputError(f"{path}, line {number}: {len(cells)} cells under a header of {len(header)}")
         if any(cells):
-            rows.append(Row(dict(zip(header, cells + [""] * len(header), strict=False)), f"{path}, line {number}"))
+            named = dict(zip(header, cells + [""] * len(header), strict=False))
+            rows.append(Row(named, f"{path}, line {number}", "." if delimiter == "," else ","))
     if not rows:
         raise InputError(f"{path} has a header and no rows")
     return rows
