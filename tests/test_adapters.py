@@ -203,6 +203,7 @@ def test_fetching_lightglue_gets_the_checkpoint_for_the_extractor(peer_weights, 
     assert len(LightGlue().match(*map(model_class("xfeat")().extract, crops))) > 20
 
 
+@pytest.mark.pitfall(25)
 @pytest.mark.parametrize(
     ("matcher", "extractor"),
     [
@@ -221,6 +222,7 @@ def test_a_wrong_pairing_is_refused_with_those_that_work(matcher, extractor, cro
         model.match(features, features)
 
 
+@pytest.mark.pitfall(25)
 def test_a_wrong_pairing_stops_a_job_before_it_extracts(cli, rendered, tmp_path):
     code, _, error = cli("reconstruct", rendered.images, "--out", tmp_path, "--extractor=sift", "--matcher=lightglue")
     assert code != 0

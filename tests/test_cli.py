@@ -69,6 +69,7 @@ def test_match_two_images(cli, rendered, tmp_path):
     assert (np.array(Image.open(tmp_path / "a.png"))[..., :3] == [0, 255, 0]).all(2).sum() > 500
 
 
+@pytest.mark.pitfall(29)
 def test_stereo_scores_true_poses_high_and_keeps_failures(cli, rendered, tmp_path):
     def score(poses):
         shutil.rmtree(tmp_path / "truth", ignore_errors=True)

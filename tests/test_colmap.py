@@ -20,6 +20,7 @@ def photo(name="a.jpg", size=SIZE, orientation=1, **lens):
     return Photo(name, Path(name), size, orientation, Lens(**lens), name)
 
 
+@pytest.mark.pitfall(1, 3)
 @pytest.mark.parametrize("orientation", range(1, 9))
 @pytest.mark.parametrize(
     ("terms", "fisheye"),
@@ -43,6 +44,7 @@ def test_cameras_project_as_opencv_does(orientation, terms, fisheye):
     np.testing.assert_allclose(pose, np.eye(4)[:3])
 
 
+@pytest.mark.pitfall(19)
 def test_intrinsics_rescale_with_the_image():
     (view,) = make_views([photo(size=(200, 152))], Calibration(K, size=SIZE))
     np.testing.assert_allclose(view.camera.params, [215, 218, 102.25, 74.25])
@@ -92,6 +94,7 @@ def test_cameras_that_cannot_be_right_are_refused(photos, options, cause):
 GOOD = VerifiedPair(0, 1, np.array([[0, 1], [2, 2]]), np.eye(3))
 
 
+@pytest.mark.pitfall(20)
 @pytest.mark.parametrize(
     "pairs",
     [
@@ -109,6 +112,7 @@ def test_bad_matches_never_reach_colmap(tmp_path, pairs):
     assert not (tmp_path / "db").exists()
 
 
+@pytest.mark.pitfall(3, 20)
 def test_a_database_has_colmaps_frame_and_is_never_overwritten(tmp_path):
     arguments = tmp_path / "db", make_views([photo("a"), photo("b")], K), [np.zeros((3, 2))] * 2, [GOOD]
     write_database(*arguments)
@@ -120,6 +124,7 @@ def test_a_database_has_colmaps_frame_and_is_never_overwritten(tmp_path):
         write_database(*arguments)
 
 
+@pytest.mark.pitfall(21)
 @pytest.mark.parametrize("version", ["3.13.0", "4.1.9", "5.0.0.dev0"])
 def test_an_untested_pycolmap_is_refused(monkeypatch, version):
     monkeypatch.setattr(pycolmap, "__version__", version)

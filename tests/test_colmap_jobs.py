@@ -188,6 +188,17 @@ def test_a_model_is_extended_though_an_old_photo_is_gone(sift_model, photos, tmp
     assert "1 image could not be read" in (tmp_path / "out/report.html").read_text(encoding="utf-8")
 
 
+@pytest.mark.pitfall(20)
+def test_a_database_is_not_filled_with_pairs_that_were_not_verified(tmp_path):
+    for number, pixels in enumerate(np.random.default_rng(0).integers(0, 256, (2, *SIZE[::-1]), np.uint8)):
+        Image.fromarray(pixels).save(tmp_path / f"{number}.png")
+    before = (database := new_database(tmp_path / "database.db", tmp_path)).read_bytes()
+    with pytest.raises(oma.ReconstructionError, match="None of the 1 pairs tried could be verified"):
+        oma.colmap_fill(database, tmp_path, in_place=True, **FAST)
+    assert database.read_bytes() == before
+
+
+@pytest.mark.pitfall(20)
 def test_bad_input_is_named_and_changes_nothing(rendered, photos, tmp_path, cli):
     database, out = new_database(tmp_path / "database.db", photos), tmp_path / "out"
     pycolmap.Database.open(tmp_path / "empty.db").close()

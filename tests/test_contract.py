@@ -75,6 +75,7 @@ def test_every_kind_has_a_contract():
     assert set(DISTINCT) == {*EXTRACTORS, *DESCRIPTORS, *MATCHERS, *IMAGE_MATCHERS}
 
 
+@pytest.mark.pitfall(22, 24)
 @pytest.mark.parametrize("name", RECORDS)
 def test_records_are_complete(name):
     record, family = RECORDS[name], name.partition(".")[0]
@@ -87,6 +88,7 @@ def test_records_are_complete(name):
     assert f"`{name}`" in card.read_text()
 
 
+@pytest.mark.pitfall(23)
 @pytest.mark.parametrize("name", DISTINCT)
 def test_a_saved_model_loads_back(name, tmp_path):
     model = build(name)
@@ -96,6 +98,7 @@ def test_a_saved_model_loads_back(name, tmp_path):
     assert not loaded.training
 
 
+@pytest.mark.pitfall(4)
 @pytest.mark.parametrize(
     ("size", "max_size"), [((1, 1), 90), ((7, 3), 90), ((2, 150), 90), ((33, 17), 1024), ((197, 131), 90)]
 )
@@ -123,6 +126,7 @@ def test_extracting_is_detecting_then_describing(extractor, small):
     assert_well_formed(plain, (197, 131))
 
 
+@pytest.mark.pitfall(4)
 @pytest.mark.parametrize("name", DESCRIPTORS)
 def test_descriptors_take_any_size_and_any_number_of_points(name, small):
     for size, count in [((1, 1), 1), ((2, 150), 0), ((197, 131), 5)]:
@@ -148,6 +152,7 @@ def test_a_dense_map_holds_the_descriptors_of_its_cells_middles(name, small):
     torch.testing.assert_close(dense[:, [0, 3], [0, 17]].T, expected.descriptors, atol=0.01, rtol=0)
 
 
+@pytest.mark.pitfall(16)
 def test_the_mask_acts_before_the_cut(extractor, small):
     mask = np.zeros((131, 197), bool)
     mask[:, 101:] = True
@@ -158,6 +163,7 @@ def test_the_mask_acts_before_the_cut(extractor, small):
         extractor.extract(small, mask[1:])
 
 
+@pytest.mark.pitfall(5)
 def test_nothing_found_is_well_shaped(extractor, small):
     for features in (
         extractor.extract(np.full_like(small, 20)),
@@ -169,6 +175,7 @@ def test_nothing_found_is_well_shaped(extractor, small):
         assert_well_formed(features, (197, 131))
 
 
+@pytest.mark.pitfall(6)
 @torch.no_grad()
 def test_a_batch_equals_one_by_one(extractor, small):
     images = torch.tensor(np.stack([small, np.zeros_like(small), small[::-1]])).permute(0, 3, 1, 2) / 255
@@ -185,6 +192,7 @@ def test_a_batch_equals_one_by_one(extractor, small):
             assert ((own - nearest).abs().amax(1) < 1e-3).float().mean() >= 0.999
 
 
+@pytest.mark.pitfall(3)
 def test_sift_has_no_fraction_of_a_pixel_bias(image):
     """A point found in a picture turned upside down is the same point. An offset b would show as 2b."""
     pictures = image[:299, :395], image[:299, :395][::-1, ::-1]
@@ -195,6 +203,7 @@ def test_sift_has_no_fraction_of_a_pixel_bias(image):
     assert close.mean(0).abs().max() < 0.05
 
 
+@pytest.mark.pitfall(3, 4)
 @pytest.mark.parametrize("name", TRAINED)
 def test_points_map_back_from_the_working_size(name, image):
     large = image.repeat(3, 0).repeat(3, 1)
@@ -202,6 +211,7 @@ def test_points_map_back_from_the_working_size(name, image):
     torch.testing.assert_close(found.keypoints[:200], 3 * expected.keypoints[:200] + 1)
 
 
+@pytest.mark.pitfall(3)
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("matcher", GENERAL_MATCHERS)
 @pytest.mark.parametrize("name", TRAINED + COMPOSED)
@@ -219,6 +229,7 @@ def test_matches_follow_a_known_warp(name, matcher, device, image):
         assert len(matches.indices[:, side].unique()) == len(matches)
 
 
+@pytest.mark.pitfall(5, 25)
 @pytest.mark.parametrize("name", MATCHERS)
 def test_matchers_take_few_keypoints_and_refuse_mixed_descriptors(name, small):
     config = RECORDS[name]["config"]
@@ -233,6 +244,7 @@ def test_matchers_take_few_keypoints_and_refuse_mixed_descriptors(name, small):
         build(name).match(features, build("sift").extract(small))
 
 
+@pytest.mark.pitfall(4)
 @pytest.mark.parametrize("name", IMAGE_MATCHERS)
 def test_image_matchers_take_any_two_sizes(name, small):
     for size in [(1, 1), (2, 150), (101, 150)]:
@@ -243,6 +255,7 @@ def test_image_matchers_take_any_two_sizes(name, small):
             assert ((xy >= 0) & (xy <= torch.tensor(limit) - 1)).all()
 
 
+@pytest.mark.pitfall(16)
 @pytest.mark.parametrize("name", IMAGE_MATCHERS)
 def test_image_matchers_keep_both_ends_inside_the_masks(name, small):
     matches, masks = build(name).match(small, small), torch.ones(2, 131, 197, dtype=torch.bool)

@@ -32,6 +32,7 @@ def turned_object(seed):
     return [view.image.clip(0, 1) for view in views], [view.mask for view in views], *correspondences(views)
 
 
+@pytest.mark.pitfall(3, 4, 15)
 def test_flow_follows_a_known_warp_both_ways_at_any_size(dense, image):
     large = cv2.resize(cv2.warpAffine(image, WARP, (380, 320), flags=cv2.INTER_CUBIC), None, fx=3, fy=3)
     flow = dense.flow(image, large, max_size=700)
@@ -60,6 +61,7 @@ def test_matches_are_sub_pixel_and_spread_evenly(dense, image):
     assert counts.min() > 0.4 * counts.mean() > 20
 
 
+@pytest.mark.pitfall(15)
 def test_certainty_is_the_chance_of_being_right_on_a_turning_object(dense):
     certainties, right = [], []
     for seed in range(8):
@@ -78,6 +80,7 @@ def test_certainty_is_the_chance_of_being_right_on_a_turning_object(dense):
         assert right[among].mean() == pytest.approx(certainties[among].mean(), abs=0.2 if low == 0.2 else 0.08)
 
 
+@pytest.mark.pitfall(16)
 def test_the_background_has_no_say(dense):
     images, masks, _, _ = turned_object(0)
     clutter = random_texture(224, np.random.default_rng(0))
@@ -90,6 +93,7 @@ def test_the_background_has_no_say(dense):
     assert nearest.quantile(0.8) < 0.1
 
 
+@pytest.mark.pitfall(15)
 def test_unrelated_pictures_give_no_matches(dense, data):
     paths = [*sorted(data.glob("homography/*/1.jpg")), min(data.glob("scenes/castle-P19/images/*"))]
     assert [len(dense.match(*pair)) for pair in pairwise(map(dense.prepare, paths))] == [0] * 4
@@ -98,6 +102,7 @@ def test_unrelated_pictures_give_no_matches(dense, data):
         assert not len(dense.match(first[0], second[1], masks0[0], masks1[1]))
 
 
+@pytest.mark.pitfall(5)
 def test_blank_tiny_and_empty_input_gives_no_matches(dense, image):
     nothing = np.zeros(image.shape[:2], bool)
     assert not len(dense.match(image, image, nothing))
@@ -118,6 +123,7 @@ def test_a_prepared_picture_is_encoded_again_only_for_another_mask(dense, image)
     assert dense.prepare(prepared, mask).crop.mask.shape != prepared.crop.mask.shape
 
 
+@pytest.mark.pitfall(14)
 def test_dense_matches_link_up_into_tracks_and_each_image_is_encoded_once(dense, rendered, tmp_path, monkeypatch):
     calls, encode = [], dense.encode
     monkeypatch.setattr(dense, "encode", lambda *arguments: calls.append(1) or encode(*arguments))

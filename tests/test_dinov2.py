@@ -58,6 +58,7 @@ def test_the_stock_backbone_equals_the_reference_and_bfloat16_stays_close(author
     assert 0.99 < agreement.min() < 1 - 1e-6
 
 
+@pytest.mark.pitfall(23)
 def test_a_fetched_folder_works_offline(authors_file, offline, tmp_path, cli, monkeypatch):
     folder = tmp_path / "weights"
     (folder / "dinov2.3dcorr-small").mkdir(parents=True)

@@ -245,6 +245,7 @@ def test_the_masks_are_those_that_the_run_used(tmp_path):
     assert tmp_path.name not in (out / "export.json").read_text()
 
 
+@pytest.mark.pitfall(12)
 def test_awkward_names_become_flat_and_stay_apart(tmp_path):
     run = dotted_run(tmp_path / "run", ["PINHOLE"], [1, 1], "day 1/a.{}.png")
     model = pycolmap.Reconstruction(run / "sparse/0")

@@ -93,6 +93,7 @@ def test_bad_intrinsics_name_the_cause(tmp_path, text, cause):
     "text",
     [
         "a.jpg b c.jpg\na.jpg sub/d,e.PNG\n",
+        ',score,first,second\n0,0.5,a.jpg,b c.jpg\n1,0.25,a.jpg,"sub/d,e.PNG"\n',
         '\ufeffMy pairs\r\nfirst,second\r\n\r\na.jpg,b c.jpg\r\n,\r\n"a.jpg","sub/d,e.PNG"\r\n',
         "# x.jpg y.jpg\nA.JPG;B C.JPG;0.9\n./a.jpg;sub\\d,e.png;0.5\nb c.jpg;a.jpg;0.9\na.jpg;a.jpg;1",
     ],

@@ -200,6 +200,7 @@ def test_wrong_files_are_named_and_kept(phone, theirs, tmp_path, cli):
     assert contents(theirs[0].parent) == before
 
 
+@pytest.mark.pitfall(12)
 @pytest.mark.parametrize(("name", "message"), [("db-a_0.png", "cannot tell"), ("my photo.png", "space")])
 def test_names_that_hloc_cannot_hold_are_refused_first(phone, tmp_path, name, message):
     images = shutil.copytree(phone[0], tmp_path / "images")

@@ -12,6 +12,7 @@ from oma_features.core.photos import read_photos
 from tests.helpers import STORING, save_tagged
 
 
+@pytest.mark.pitfall(1)
 @pytest.mark.parametrize("suffix", [".png", ".jpg", ".tif", ".webp"])
 @pytest.mark.parametrize("tag", range(10))
 def test_images_load_upright_and_invalid_tags_mean_upright(image, tmp_path, tag, suffix):
@@ -22,6 +23,7 @@ def test_images_load_upright_and_invalid_tags_mean_upright(image, tmp_path, tag,
     assert np.abs(picture.pixels.astype(int) - image).mean() < 4
 
 
+@pytest.mark.pitfall(1)
 @pytest.mark.parametrize("tag", STORING)
 def test_points_and_masks_turn_with_the_pixels(image, tag):
     stored = np.array(Image.fromarray(image).transpose(STORING[tag]))
@@ -31,6 +33,7 @@ def test_points_and_masks_turn_with_the_pixels(image, tag):
     np.testing.assert_array_equal(turn_upright(stored, tag), image)
 
 
+@pytest.mark.pitfall(3)
 @pytest.mark.parametrize("size", [(4000, 3000), (4001, 2999)])
 @pytest.mark.parametrize("tag", [1, 6])
 def test_a_large_jpeg_shrinks_without_shifting(tmp_path, size, tag):
@@ -55,6 +58,7 @@ def test_other_kinds_of_pixels(image, tmp_path):
     np.testing.assert_array_equal(load_picture(tmp_path / "deep.png").bytes, image[..., [0, 0, 0]])
 
 
+@pytest.mark.pitfall(16)
 def test_every_way_to_save_a_mask_means_the_same(tmp_path):
     mask = np.zeros((32, 48), np.uint8)
     mask[8:24, 16:40] = 1
@@ -114,6 +118,7 @@ def test_folders_list_in_natural_order_without_hidden_files(tmp_path):
     assert list_images(tmp_path) == ["a é/1.png", "b2.JPG", "b10.jpg"]
 
 
+@pytest.mark.pitfall(1, 16)
 def test_masks_follow_their_turned_image_under_both_names(image, tmp_path):
     mask = np.zeros((304, 400), np.uint8)
     mask[:100, :50] = 255

@@ -64,6 +64,7 @@ def packed(files, path):
     return path
 
 
+@pytest.mark.pitfall(30)
 def test_entries_are_legal_whatever_fails(challenge, entries):
     for summary in entries.values():
         assert check_entry(summary["out"], challenge) == check_entry(summary["out"]) == []
@@ -102,6 +103,7 @@ def test_the_budget_keeps_the_keypoints_that_most_pairs_use(rendered):
     assert min(map(len, indices.values())) > 30
 
 
+@pytest.mark.pitfall(30)
 def test_a_legal_zip_exists_all_along_and_the_time_budget_holds(challenge, tmp_path, monkeypatch):
     clock, seen, match = [0.0], [], MatchingChain.match
 
@@ -138,6 +140,7 @@ def setting(block, **values):
     return lambda files: files["config.json"][0][block].update(values)
 
 
+@pytest.mark.pitfall(30)
 @pytest.mark.parametrize(
     ("kind", "damage", "problem"),
     [
@@ -177,6 +180,7 @@ def test_a_configuration_may_have_comments_and_trailing_commas(entries, tmp_path
     assert check_entry(packed(files, tmp_path / "a.zip")) == []
 
 
+@pytest.mark.pitfall(12)
 def test_wrong_input_is_refused_before_anything_is_written(challenge, tmp_path):
     before = packed({"notes": b"mine"}, tmp_path / "mine.zip").read_bytes()
     with pytest.raises(oma.InputError, match="not an entry from oma_features"):

@@ -100,6 +100,7 @@ def test_one_false_pair_joins_no_scenes_and_several_weak_ones_do():
     assert sorted(clusters.connected_groups(inliers, 8)) == [[0, 1, 2, 5], [3, 4]]
 
 
+@pytest.mark.pitfall(30)
 def test_the_file_is_legal_throughout_and_a_failing_scene_costs_only_itself(
     rendered, tmp_path, in_process, monkeypatch
 ):
@@ -153,6 +154,7 @@ def test_a_folder_without_time_is_still_mapped_from_its_likeliest_pairs(rendered
     assert solution.unfinished == list(images)
 
 
+@pytest.mark.pitfall(30)
 @pytest.mark.parametrize("year", [2023, 2024, 2025])
 def test_a_spent_budget_leaves_a_complete_legal_file(rendered, tmp_path, year):
     data = competition(year, tmp_path, rendered)

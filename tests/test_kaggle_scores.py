@@ -92,6 +92,7 @@ def test_what_cannot_be_scored_is_named(tmp_path, year, file, old, new, message)
         oma.evaluate_kaggle(*case)
 
 
+@pytest.mark.pitfall(30)
 @pytest.mark.parametrize(
     ("year", "column", "value", "message"),
     [

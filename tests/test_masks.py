@@ -81,6 +81,7 @@ def test_boxes_and_clicks_are_in_image_pixels_whatever_the_working_size(model, c
     assert iou(tracker.add(small[3]), truths[3]) > 0.9
 
 
+@pytest.mark.pitfall(17)
 def test_later_clicks_take_a_finger_out_for_good(tracker):
     picture, truth = scene(150, finger=True)
     tracker.add(picture, Prompt(scene(150)[1]))
@@ -92,6 +93,7 @@ def test_later_clicks_take_a_finger_out_for_good(tracker):
     assert iou(tracker.add(scene(110, finger=True)[0]), scene(110, finger=True)[1]) > 0.93
 
 
+@pytest.mark.pitfall(17)
 def test_a_lost_object_is_noticed_and_found_elsewhere(tracker):
     tracker.add(scene(70)[0], Prompt(scene(70)[1]))
     for picture in (scene(-99)[0], scene(-99)[0], load_picture(np.zeros((240, 320), np.uint8))):
@@ -100,6 +102,21 @@ def test_a_lost_object_is_noticed_and_found_elsewhere(tracker):
         assert iou(tracker.add(scene(x)[0]), scene(x)[1]) > 0.95
 
 
+@pytest.mark.pitfall(17)
+def test_a_mask_that_floods_the_frame_counts_as_lost(tracker, monkeypatch):
+    tracker.add(scene(70)[0], Prompt(scene(70)[1]))
+    segment = SAM2.segment
+
+    def flooding(*arguments):
+        return [s._replace(logits=np.full_like(s.logits, 20), quality=1, presence=1) for s in segment(*arguments)]
+
+    with monkeypatch.context() as patch:
+        patch.setattr(SAM2, "segment", flooding)
+        assert not tracker.add(scene(-99)[0]).any()
+    assert iou(tracker.add(scene(250)[0]), scene(250)[1]) > 0.95
+
+
+@pytest.mark.pitfall(9)
 def test_the_state_stops_growing_and_slow_motion_seldom_needs_the_network(tracker, monkeypatch):
     calls, encode, sizes = [], SAM2.encode, []
     monkeypatch.setattr(SAM2, "encode", lambda *arguments: calls.append(1) or encode(*arguments))
@@ -152,6 +169,7 @@ def test_the_steps_equal_transformers_own_tracking(file, car):
         recent.insert(0, ours.remember(maps, shares, best.pointer))
 
 
+@pytest.mark.pitfall(23)
 def test_a_fetched_folder_works_offline(model, offline, cli, tmp_path):
     assert cli("fetch", "sam2", "--to", tmp_path / "weights")[1].strip().endswith("sam2.tiny/model.safetensors")
     offline()

@@ -47,6 +47,7 @@ def test_identical_descriptors_match_once_or_not_at_all():
     assert oma.NearestMatcher().match(twins, twins).indices.tolist() == [[2, 2], [3, 3]]
 
 
+@pytest.mark.pitfall(7)
 def test_many_keypoints_never_need_the_whole_matrix(monkeypatch):
     sizes, compute = [], nearest.similarities
     monkeypatch.setattr(nearest, "similarities", lambda a, b: sizes.append(len(a) * len(b)) or compute(a, b))
@@ -77,6 +78,7 @@ def test_the_filter_finds_an_affine_motion_among_outliers(seed):
     np.testing.assert_allclose(np.median(affines, 0), affine, atol=0.01)
 
 
+@pytest.mark.pitfall(3)
 @pytest.mark.parametrize("extractor", ["lanet.oma-small", "sift"])
 def test_refining_after_any_matcher_is_precise_and_unbiased(image, extractor):
     warped = cv2.warpPerspective(image, WARP, (400, 304), flags=cv2.INTER_CUBIC) // 2 + 30
@@ -93,6 +95,7 @@ def test_refining_after_any_matcher_is_precise_and_unbiased(image, extractor):
         oma.refine(raw, image, warped[:100])
 
 
+@pytest.mark.pitfall(7)
 def test_large_images_match_in_their_own_pixels(image):
     large = cv2.resize(image, (4001, 3037), interpolation=cv2.INTER_CUBIC)
     x, y = 4001 / 400, 3037 / 304
@@ -103,6 +106,7 @@ def test_large_images_match_in_their_own_pixels(image):
     assert oma.verify(matches).num_inliers > 0.98 * len(matches) > 500
 
 
+@pytest.mark.pitfall(16)
 @pytest.mark.parametrize("refine", [True, False])
 def test_masks_hold_at_both_ends(rendered, refine):
     left, top = np.zeros((2, 304, 400), bool)
@@ -113,6 +117,7 @@ def test_masks_hold_at_both_ends(rendered, refine):
     assert matches.keypoints1[:, 1].max() <= 169.5
 
 
+@pytest.mark.pitfall(5)
 def test_a_blank_image_gives_empty_results_to_the_end(image, tmp_path):
     for pair in [(image, np.zeros_like(image)), (np.zeros((5, 5)), image)]:
         matches = oma.match(*pair)
@@ -123,6 +128,7 @@ def test_a_blank_image_gives_empty_results_to_the_end(image, tmp_path):
         assert oma.plot_matches(*pair, matches, geometry.inliers).axes[0].texts[0].get_text() == "0 matches, 0 inliers"
 
 
+@pytest.mark.pitfall(15)
 def test_unrelated_photos_give_no_geometry(data):
     paths = [
         min((data / name / "images").iterdir()) for name in ("scenes/fountain-P11", "scenes/fox", "scenes/reichstag")

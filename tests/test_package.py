@@ -49,6 +49,7 @@ main()
     assert output.endswith("[]\n")
 
 
+@pytest.mark.pitfall(23, 27)
 def test_the_package_is_a_quiet_offline_guest(rendered, tmp_path):
     code = """
 from oma_features import *
@@ -91,6 +92,7 @@ print(oma.LANet().checkpoint.name, sorted(shipped_recipes()))
     assert run_python(code, site).stdout == f"lanet.oma {recipes}\n"
 
 
+@pytest.mark.pitfall(24)
 def test_defaults_and_all_weights_in_the_wheel_are_permissive(site, cli):
     records = describe_models()
     defaults = [
@@ -114,6 +116,7 @@ def test_listing_models_imports_no_library_that_they_wrap():
     assert run_python(code).stdout == "['xfeat'] set()\n"
 
 
+@pytest.mark.pitfall(26, 27)
 def test_all_models_run_from_the_wheel_in_one_process_in_either_order_and_change_nothing(site):
     code = """
 import dataclasses, json

@@ -44,6 +44,7 @@ def pair_rows(rendered, layout):
         yield row(a, b, hints, K, K, pose)
 
 
+@pytest.mark.pitfall(29)
 def test_imc_stereo_averages_scenes_and_keeps_failures(rendered, tmp_path, small):
     good = imc_scene(rendered, tmp_path / "phototourism/reichstag")
     np.save(good / "new-vis-pairs/keys-th-0.1.npy", ["1-0", "2-0", "3-1"])
@@ -72,6 +73,7 @@ def test_withdrawn_images_and_surplus_bags_take_no_part(rendered, tmp_path):
     assert ("images/e.png", "images/d.png") not in scene.overlapping()
 
 
+@pytest.mark.pitfall(29)
 def test_multiview_scores_bags_and_keeps_failed_ones(rendered, tmp_path, small):
     imc_scene(rendered, tmp_path / "good", bags=["012"])
     imc_scene(rendered, tmp_path / "shuffled", poses_of=SHUFFLE, bags=["012"])

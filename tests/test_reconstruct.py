@@ -53,6 +53,7 @@ def test_real_scenes_without_intrinsics(data, tmp_path, name, floor):
     assert auc5(model_poses(tmp_path / "sparse/0"), model_poses(data / "scenes" / name / "truth")) > floor
 
 
+@pytest.mark.pitfall(3, 19)
 def test_the_output_files_agree(rendered, tmp_path):
     scene = oma.reconstruct(rendered.images, tmp_path, intrinsics=K)
     model, poses = pycolmap.Reconstruction(tmp_path / "sparse/0"), json.loads((tmp_path / "poses.json").read_text())
@@ -111,6 +112,7 @@ def test_very_few_photos(rendered, photos, tmp_path, count):
     assert worst_error(scene, dict(list(rendered.poses.items())[:count])) < 0.3
 
 
+@pytest.mark.pitfall(1, 19)
 @pytest.mark.parametrize("given", [True, False])
 def test_a_phone_turned_between_shots(rendered, tmp_path, given):
     """The sensor is always 400×304. Turning the phone rolls the camera, and the tag turns the picture back."""
@@ -141,6 +143,7 @@ def test_zoomed_photos_of_one_size_get_their_own_cameras(rendered, tmp_path):
     assert {name: pose.K[0, 0] for name, pose in scene.poses.items()} == pytest.approx(focals, rel=0.03)
 
 
+@pytest.mark.pitfall(7, 19)
 def test_large_distorted_photos_with_a_calibration_of_another_size(rendered, photos, tmp_path):
     terms, large = np.array([0.25, 0.05, 0.003, -0.002]), np.diag([4, 4, 1]) @ K + [[0, 0, 1.5], [0, 0, 1.5], [0, 0, 0]]
     grid = np.stack(np.meshgrid(np.arange(1600.0), np.arange(1216.0)), -1).reshape(-1, 1, 2)
@@ -153,6 +156,7 @@ def test_large_distorted_photos_with_a_calibration_of_another_size(rendered, pho
     assert scene.models[0].compute_mean_track_length() > 4
 
 
+@pytest.mark.pitfall(16)
 def test_no_keypoint_lies_outside_its_mask(rendered, tmp_path):
     (tmp_path / "masks").mkdir()
     mask = np.zeros((304, 400), np.uint8)
@@ -184,6 +188,7 @@ def two_scenes(photos):
     return photos
 
 
+@pytest.mark.pitfall(5, 8, 18)
 def test_every_model_is_returned_and_every_left_out_image_explained(two_scenes, tmp_path, caplog):
     Image.new("RGB", SIZE).save(two_scenes / "black.png")
     Image.effect_noise(SIZE, 60).save(two_scenes / "noise.png")
@@ -199,6 +204,7 @@ def test_every_model_is_returned_and_every_left_out_image_explained(two_scenes, 
     assert "black.png has no keypoints" in caplog.text
 
 
+@pytest.mark.pitfall(8)
 def test_retrieval_pairs_each_photo_with_its_own_scene(two_scenes, tmp_path, monkeypatch):
     monkeypatch.setattr(pairs, "RETRIEVED", 2)
     oma.match_folder(two_scenes, tmp_path / "matches.h5", pairs="retrieval")
@@ -207,12 +213,14 @@ def test_retrieval_pairs_each_photo_with_its_own_scene(two_scenes, tmp_path, mon
     assert all(("/" in first) == ("/" in second) for first, second in chosen)
 
 
+@pytest.mark.pitfall(8)
 def test_groups_that_retrieval_leaves_apart_are_bridged(rendered, tmp_path, monkeypatch):
     monkeypatch.setattr(pairs, "RETRIEVED", 1)
     monkeypatch.setattr(pairs, "global_descriptors", lambda *_: np.eye(3, dtype=np.float32).repeat(2, 0))
     assert oma.reconstruct(rendered.images, tmp_path, pairs="retrieval").summary["counts"]["connected_groups"] == [6]
 
 
+@pytest.mark.pitfall(8)
 def test_only_listed_pairs_are_matched(rendered, tmp_path):
     (tmp_path / "pairs.txt").write_text("1.png 0.png\n1.png 2.png\n2.png 0.png\n3.png 2.png\n1.png 3.png")
     scene = oma.reconstruct(rendered.images, tmp_path / "out", intrinsics=K, pairs=tmp_path / "pairs.txt")
@@ -220,6 +228,7 @@ def test_only_listed_pairs_are_matched(rendered, tmp_path):
     assert worst_error(scene, dict(list(rendered.poses.items())[:4])) < 0.15
 
 
+@pytest.mark.pitfall(18)
 @pytest.mark.parametrize("mapper", ["incremental", "global"])
 def test_a_failed_run_explains_itself_and_keeps_the_earlier_result(rendered, photos, tmp_path, mapper):
     oma.reconstruct(photos, tmp_path / "out")
@@ -249,6 +258,7 @@ def test_a_rerun_drops_models_that_no_longer_exist(two_scenes, tmp_path):
     assert [path.name for path in (tmp_path / "out/sparse").iterdir()] == ["0"]
 
 
+@pytest.mark.pitfall(20)
 @pytest.mark.parametrize("name", ["database.db", "sparse/0/cameras.bin", "summary.json"])
 def test_another_programs_results_are_never_replaced(rendered, tmp_path, name):
     (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
@@ -263,12 +273,14 @@ def test_two_runs_cannot_share_a_folder(rendered, tmp_path):
         oma.reconstruct(rendered.images, tmp_path)
 
 
+@pytest.mark.pitfall(28)
 def test_one_thread_repeats_a_run_exactly(rendered, tmp_path):
     for name in ("a", "b", "b"):
         oma.reconstruct(rendered.images, tmp_path / name, threads=1, seed=3)
         assert (tmp_path / name / "poses.json").read_text() == (tmp_path / "a/poses.json").read_text()
 
 
+@pytest.mark.pitfall(14)
 @pytest.mark.parametrize("seed", range(3))
 def test_merging_makes_exact_tracks_of_matches_private_to_each_pair(seed):
 
@@ -305,6 +317,7 @@ def test_lenses_with_many_terms_can_be_estimated(rendered, tmp_path, model):
     assert scene.summary["intrinsics"] == ["estimated"]
 
 
+@pytest.mark.pitfall(10)
 @pytest.mark.parametrize("killed", [False, True])
 @pytest.mark.parametrize("renames", range(11))
 def test_an_interrupted_replacement_leaves_the_old_results(tmp_path, monkeypatch, renames, killed):

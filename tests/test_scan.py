@@ -122,6 +122,7 @@ def test_turning_back_makes_no_new_keyframes(film, dense, tmp_path):
     assert auc5(scanner.finish(tmp_path).poses, film.truth(there_and_back)) > 70
 
 
+@pytest.mark.pitfall(17)
 def test_frames_without_the_object_are_listed_and_it_is_found_again(film, dense, tmp_path):
     scanner, _ = film.scanner(range(10), dense)
     assert scanner.add(film.frames[0], mask=np.zeros_like(film.masks[0])).lost
@@ -162,6 +163,7 @@ def test_a_folder_keeps_its_names_with_a_bending_lens_and_turned_files(film, den
     assert motion_error(scan.locate(upright).cam_from_object, scan.poses["é 4.jpg"]) < 1.5
 
 
+@pytest.mark.pitfall(10)
 @pytest.mark.usefixtures("dense", "sam")
 def test_a_killed_run_goes_on_from_its_masks_and_matches(film, tmp_path, monkeypatch, cli):
     video = write_video(tmp_path / "short.mp4", film.frames[:10], range(0, 1000, 100))
@@ -273,6 +275,7 @@ def test_the_demo_scans_an_object(tmp_path, monkeypatch, cli):
     assert found["median_pose_error_deg"] < 1.5
 
 
+@pytest.mark.pitfall(15)
 def test_sides_that_are_printed_alike_are_not_fused_and_a_second_turn_reuses_keyframes(tmp_path, dense):
     rng, K = np.random.default_rng(0), np.array([[520, 0, 159.5], [0, 520, 119.5], [0, 0, 1]])
     half = painted(trimesh.creation.box([60, 80, 100]).apply_translation([30, 0, 0]), 500, 128, rng)

@@ -20,6 +20,7 @@ def work(photos, tmp_path, **options):
     return computed["images"], computed["pairs"]
 
 
+@pytest.mark.pitfall(11)
 def test_only_new_work_is_done(photos, tmp_path):
     (photos / "2.png").rename(tmp_path / "2.png")
     assert work(photos, tmp_path) == (5, 10)
@@ -31,6 +32,7 @@ def test_only_new_work_is_done(photos, tmp_path):
     assert work(photos, tmp_path) == (1, 5)
 
 
+@pytest.mark.pitfall(11)
 def test_stale_work_is_never_reused(photos, tmp_path):
     work(photos, tmp_path)
     assert work(photos, tmp_path, max_keypoints=201) == (6, 15)
@@ -64,6 +66,7 @@ def records(path):
         return 0
 
 
+@pytest.mark.pitfall(10)
 def test_a_killed_run_keeps_its_finished_work(rendered, tmp_path):
     command = [
         sys.executable,
@@ -87,6 +90,7 @@ def test_a_killed_run_keeps_its_finished_work(rendered, tmp_path):
     assert len(scene.poses) == 6
 
 
+@pytest.mark.pitfall(10)
 def test_a_failed_write_leaves_the_old_file(rendered, tmp_path, monkeypatch):
     oma.extract_folder(rendered.images, tmp_path / "features.h5", max_keypoints=10)
 

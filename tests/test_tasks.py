@@ -112,6 +112,7 @@ def test_a_cut_hides_the_points_and_they_return_elsewhere(model, image, unrelate
     assert np.median(np.abs(tracks.xy[back, 3] - tracks.xy[back, 0] + [60, 50])) < 0.2
 
 
+@pytest.mark.pitfall(9)
 def test_tracking_holds_no_frames(model, image):
     peaks = []
     for count in (3, 20):

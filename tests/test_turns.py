@@ -16,6 +16,7 @@ def turned_grid(shape, turn):
     return np.rot90(np.stack(np.meshgrid(np.arange(shape[1]), np.arange(shape[0])), -1), turn)
 
 
+@pytest.mark.pitfall(2)
 @pytest.mark.parametrize(("turn0", "turn1"), [(0, 1), (0, 2), (0, 3), (1, 0), (3, 2)])
 @pytest.mark.parametrize("refine", [True, False])
 def test_a_turned_pair_matches_in_its_own_pixels(image, turn0, turn1, refine):
@@ -35,6 +36,7 @@ def test_a_turned_pair_matches_in_its_own_pixels(image, turn0, turn1, refine):
         np.testing.assert_allclose(matches.affines.median(0).values, expected, atol=0.02)
 
 
+@pytest.mark.pitfall(2)
 def test_upright_pictures_are_not_searched(rendered, tmp_path, monkeypatch):
     for module in ("sfm.collection", "matchers.chain"):
         monkeypatch.setattr(f"oma_features.{module}.scout", lambda *_: pytest.fail("It tried other turns"))
@@ -42,6 +44,7 @@ def test_upright_pictures_are_not_searched(rendered, tmp_path, monkeypatch):
     assert oma.reconstruct(rendered.images, tmp_path).summary["quarter_turns"] == {}
 
 
+@pytest.mark.pitfall(2)
 @pytest.mark.parametrize("method", ["exhaustive", "retrieval"])
 def test_turned_photos_are_posed(rendered, photos, tmp_path, monkeypatch, method):
     monkeypatch.setattr(pairs, "RETRIEVED", 2)

@@ -62,6 +62,7 @@ def published(site, authors_files, monkeypatch):
     return files
 
 
+@pytest.mark.pitfall(22)
 @pytest.mark.parametrize(
     ("body", "cause"),
     [
@@ -85,6 +86,7 @@ def test_a_bad_download_is_named_and_not_kept(published, authors_files, tmp_path
     assert "lanet.v0, trained by the authors" in repr(oma.load("lanet.v0"))
 
 
+@pytest.mark.pitfall(22, 23)
 def test_a_fetched_folder_works_without_the_source(published, authors_files, tmp_path, monkeypatch):
     published["/PointModel_v0.pth"] = authors_files["v0"].read_bytes()
     path, _ = oma.fetch("lanet.v0", "sift+lanet", to=tmp_path / "weights")
@@ -201,6 +203,7 @@ def test_pickled_code_never_runs(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.pitfall(22)
 @pytest.mark.parametrize(
     "damage",
     [

@@ -9,6 +9,7 @@ from oma_features.core.files import read_text
 from oma_features.core.folders import grouped, simplified
 from oma_features.core.images import SUFFIXES
 from oma_features.core.limits import check_pairs
+from oma_features.formats.intrinsics import NUMBER
 
 SEPARATORS = r"""\s,;|"'"""
 # A name ends with its extension, so it may hold spaces and commas without being quoted.
@@ -21,6 +22,8 @@ def read_pairs(path: Path, names: Sequence[str]) -> list[tuple[str, str]]:
 
     def known(written: str, number: int) -> str:
         found = [written] if written in exact else loose.get(simplified(written), [])
+        # A row number or a score may stand before the names.
+        found = found or loose.get(simplified(re.sub(rf'^(?:{NUMBER}"?[,;\t]"?)+', "", written)), [])
         if len(found) != 1:
             problem = f"could be any of {found}" if found else "is not among the images"
             raise InputError(f"{path}, line {number}: {written!r} {problem}. Names are paths below the image folder")
