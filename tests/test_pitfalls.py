@@ -64,7 +64,6 @@ def test_each_model_takes_the_roll_that_is_stated_and_no_more(name, data, reques
             matches = oma.NearestMatcher().match(upright, rolled)
             errors = matches.keypoints0.numpy() @ warp[:, :2].T + warp[:, 2] - matches.keypoints1.numpy()
             found.extend(np.linalg.norm(errors, axis=1) < 3)
-    print(name, np.mean(right[0]), np.mean(right[1]))
     # Three quarters, give or take another processor's rounding.
     assert np.mean(right[0]) > 0.7
     assert np.mean(right[1]) < 0.8 or ROLLS[name] == 180
@@ -205,5 +204,5 @@ def test_a_saved_score_says_how_it_was_made(rendered, tmp_path, cli):
     assert scores["settings"].items() >= {"max_keypoints": 150, "max_size": 300, "seed": 4, "refine": False}.items()
     assert scores["checkpoints"]["extractor"]["name"] == "lanet.oma-small"
     assert scores["protocol"]["threshold_px"] == 1.25
-    assert scores["protocol"]["name"]
+    assert scores["protocol"]["name"] == "exact"
     assert scores["protocol"]["estimator"]

@@ -23,7 +23,7 @@ from oma_features.evaluation.kaggle.tables import read_table
 from oma_features.formats.calibrated_pairs import read_calibrated_pairs
 from oma_features.formats.pair_lists import read_pairs
 from oma_features.synthetic.scenes import orbit
-from tests.helpers import SIZE, STORING, K, model_poses, pose_errors, save_tagged, write_truth
+from tests.helpers import ROOT, SIZE, STORING, K, model_poses, pose_errors, save_tagged, write_truth
 from tests.messy import deep, encoded, png_chunk
 
 NFC, NFD = (unicodedata.normalize(form, "café 한") for form in ("NFC", "NFD"))
@@ -180,7 +180,14 @@ def test_clutter_and_our_own_results_are_no_photos(tmp_path, caplog):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
 def test_text_in_the_encodings_of_editors_and_spreadsheets(tmp_path, encoding, end):
-    names = ["é.jpg", "ÄÖÜ ß.jpg", "½°€.jpg", "a.jpg", *["写真.jpg", "фото.jpg", f"{NFD}.jpg"] * (encoding != "cp1252")]
+    names = [
+        "é.jpg",
+        "ÄÖÜ ß.jpg",
+        "½°€.jpg",
+        "café/a.png",
+        "IMG_€2889.JPG",
+        *["写真.jpg", "фото.jpg", f"{NFD}.jpg"] * (encoding != "cp1252"),
+    ]
     for pair in combinations(names, 2):
         path = put(tmp_path / "pairs.csv", f"{';'.join(pair)}{end}".encode(encoding))
         assert (read_text(path), read_pairs(path, names)) == (f"{';'.join(pair)}\n", [pair])
@@ -238,6 +245,19 @@ def test_copies_get_the_pose_of_their_original_and_do_no_harm(rendered, tmp_path
         one_each = {each: found[pick(n for n in originals if originals[n] == each)] for each in originals.values()}
         errors = pose_errors(one_each, {name: rendered.poses[name] for name in one_each})
         assert errors.max() < (0.3 if "intrinsics" in options else 2)
+
+
+def test_a_broken_frame_may_not_shift_a_prompt_and_does_not_stop_locating(photos, tmp_path, cli):
+    put(photos / "2.png")
+    with pytest.raises(oma.InputError, match=r"2\.png: the file is empty\. Replace that frame"):
+        oma.reconstruct_object(photos, tmp_path / "out", prompts={3: oma.Prompt(box=(10, 10, 90, 90))})
+    _, _, log = cli("locate", ROOT / "tests/stored/1/scan", put(tmp_path / "queries/a.jpg").parent)
+    assert log.endswith("a.jpg: the file is empty. It is left out\n")
+
+
+def test_the_folders_own_name_need_not_be_utf8(photos, tmp_path):
+    folder = photos.rename(tmp_path / os.fsdecode(b"\xe9t\xe9"))
+    assert len(oma.reconstruct(folder, folder / "out", intrinsics=K, max_keypoints=200).poses) == 6
 
 
 @pytest.mark.pitfall(1, 5, 12, 16)

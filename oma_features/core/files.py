@@ -3,14 +3,13 @@
 import hashlib
 import io
 import json
-import math
 import os
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from charset_normalizer import from_bytes
+from bs4 import UnicodeDammit
 from filelock import FileLock, Timeout
 
 from oma_features.core.errors import InputError
@@ -56,13 +55,13 @@ def walk(folder: Path) -> Iterator[tuple[Path, list[str], list[str]]]:
 def read_text(path: Path) -> str:
     """As editors and spreadsheets save it. Every line end becomes a line feed."""
     try:
-        # Lists of names and numbers look like noise to the library, so none is refused for its looks.
-        found = from_bytes(path.read_bytes(), cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=math.inf).best()
+        # It goes by the byte order mark, then this order. Statistical detectors take some valid UTF-8 for Windows-1252.
+        found = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "cp1252"])
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}") from error
-    if found is None:
+    if found.unicode_markup is None or found.contains_replacement_characters:
         raise InputError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252: save it as UTF-8")
-    return io.StringIO(str(found), newline=None).read()
+    return io.StringIO(found.unicode_markup, newline=None).read()
 
 
 @contextmanager
