@@ -75,7 +75,7 @@ def test_a_blank_image_goes_through_storage_and_export(photos, tmp_path, caplog)
         path.unlink()
     Image.new("RGB", (400, 304)).save(photos / "blank.png")
     oma.extract_folder(photos, tmp_path / "features.h5", max_keypoints=300)
-    oma.match_folder(photos, tmp_path / "matches.h5", max_keypoints=300)
+    oma.match_folder(photos, tmp_path / "matches.h5", pairs="exhaustive", max_keypoints=300)
     assert "blank.png has no keypoints" in caplog.text
     features = oma.read_features(tmp_path / "features.h5")
     assert features["blank.png"].descriptors.shape == (0, features["0.png"].descriptors.shape[1])

@@ -56,10 +56,11 @@ def read_text(path: Path) -> str:
     """As editors and spreadsheets save it. Every line end becomes a line feed."""
     try:
         # It goes by the byte order mark, then this order. Statistical detectors take some valid UTF-8 for Windows-1252.
-        found = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "cp1252"])
+        found = UnicodeDammit(path.read_bytes() or "", user_encodings=["utf-8", "cp1252"])
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}") from error
-    if found.unicode_markup is None or found.contains_replacement_characters:
+    known = found.original_encoding in (None, "utf-8", "utf-16le", "utf-16be", "cp1252")
+    if not known or found.unicode_markup is None or found.contains_replacement_characters:
         raise InputError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252: save it as UTF-8")
     return io.StringIO(found.unicode_markup, newline=None).read()
 

@@ -150,8 +150,8 @@ def export_hloc(
     They hold what `reconstruct` would map: refined keypoints, described anew, and their verified matches.
     """
     out, settings = Path(out), Settings.resolve(options)
-    chooser = PairChooser(pairs, names := photo_names(Path(images), Path(masks) if masks else None))
-    photos, unreadable = read_photos(Path(images), Path(masks) if masks else None, names)
+    chooser = PairChooser(pairs, listed := photo_names(Path(images), Path(masks) if masks else None))
+    photos, unreadable = read_photos(Path(images), Path(masks) if masks else None, listed)
     require_two(photos, unreadable, images)
     hloc.check_names(photo.name for photo in photos)
     entries = "features.h5", "matches.h5", "pairs.txt"
