@@ -122,6 +122,7 @@ def test_turning_back_makes_no_new_keyframes(film, dense, tmp_path):
     assert auc5(scanner.finish(tmp_path).poses, film.truth(there_and_back)) > 70
 
 
+@pytest.mark.pitfall(17)
 def test_frames_without_the_object_are_listed_and_it_is_found_again(film, dense, tmp_path):
     scanner, _ = film.scanner(range(10), dense)
     assert scanner.add(film.frames[0], mask=np.zeros_like(film.masks[0])).lost
@@ -147,17 +148,22 @@ def test_a_folder_keeps_its_names_with_a_bending_lens_and_turned_files(film, den
     for i in numbers:
         save_tagged(cv2.remap(film.frames[i], ideal, None, cv2.INTER_CUBIC), tmp_path / f"images/é {i}.jpg", 6)
         Image.fromarray(cv2.remap(np.uint8(film.masks[i]) * 255, ideal, None, 0)).save(tmp_path / f"masks/é {i}.png")
+    (tmp_path / "images/é 5.jpg").write_bytes((tmp_path / "images/é 4.jpg").read_bytes()[:9000])
+    shutil.copy(tmp_path / "masks/é 4.png", tmp_path / "masks/é 5.png")
+    (tmp_path / "images/é 7.jpg").touch()
     before, lens = contents(tmp_path), Calibration(film.K, distortion=terms) if known else None
     scan = oma.reconstruct_object(
         tmp_path / "images", tmp_path, masks=tmp_path / "masks", intrinsics=lens, matcher=dense
     )
     assert contents(tmp_path).items() > before.items()
+    assert scan.summary["left_out"].keys() == {"é 5.jpg", "é 7.jpg"}
     assert auc5(scan.poses, {f"é {i}.jpg": film.poses[f"{i:06}.jpg"] for i in numbers}) > (70 if known else 45)
     assert scan.model.cameras[1].mean_focal_length() == pytest.approx(film.K[0, 0], rel=0.15)
     upright = np.array(ImageOps.exif_transpose(Image.open(tmp_path / "images/é 4.jpg")))
     assert motion_error(scan.locate(upright).cam_from_object, scan.poses["é 4.jpg"]) < 1.5
 
 
+@pytest.mark.pitfall(10)
 @pytest.mark.usefixtures("dense", "sam")
 def test_a_killed_run_goes_on_from_its_masks_and_matches(film, tmp_path, monkeypatch, cli):
     video = write_video(tmp_path / "short.mp4", film.frames[:10], range(0, 1000, 100))
@@ -269,6 +275,7 @@ def test_the_demo_scans_an_object(tmp_path, monkeypatch, cli):
     assert found["median_pose_error_deg"] < 1.5
 
 
+@pytest.mark.pitfall(15)
 def test_sides_that_are_printed_alike_are_not_fused_and_a_second_turn_reuses_keyframes(tmp_path, dense):
     rng, K = np.random.default_rng(0), np.array([[520, 0, 159.5], [0, 520, 119.5], [0, 0, 1]])
     half = painted(trimesh.creation.box([60, 80, 100]).apply_translation([30, 0, 0]), 500, 128, rng)

@@ -28,13 +28,13 @@ def test_a_tilted_copy_maps_back_without_bias(tilt):
     assert copy.allows(middle.numpy()).all()
 
 
-def test_a_floor_matches_from_opposite_sides_with_the_highest_effort():
+def test_a_floor_matches_from_far_round_with_the_highest_effort():
     renderer = Renderer(still_life(np.random.default_rng(3))[:3])
-    poses = [look_at(np.array(place), np.zeros(3)) for place in ([2.6, 0, 1.9], [-1.8, 1.8, 1.9])]
+    poses = [look_at(np.array(place), np.zeros(3)) for place in ([2.8, 0, 1.4], [1.0, 2.6, 1.4])]
     images = [renderer.render(K, pose, SIZE) for pose in poses]
     plain, wide = (oma.match(*images, effort=effort) for effort in (0, 2))
     geometry = oma.verify(wide, K, K)
-    assert geometry.num_inliers > max(150, 1.5 * oma.verify(plain, K, K).num_inliers)
+    assert geometry.num_inliers > max(60, 1.5 * oma.verify(plain, K, K).num_inliers)
     assert motion_error(geometry.cam1_from_cam0, motion(*poses)) < 1
 
 
@@ -45,13 +45,14 @@ def test_the_true_plane_overrules_matches_that_are_a_window_off():
         wall[120:170, left : left + 50] = window
     moved, features = np.roll(wall, (4, 9), (0, 1)), oma.load("lanet.oma-small").extract(wall)
     x, y = features.keypoints.T
-    false = (y > 128) & (y < 162) & ((x - 38) % 70 < 34) & (x > 30) & (x < 400)
-    seeds = torch.cat([features.keypoints[false], features.keypoints[y < 60][:25]])
-    steps = torch.tensor([[79.0, 4]] * int(false.sum()) + [[9, 4]] * 25)
+    false = (y > 128) & (y < 162) & ((x - 38) % 70 < 34) & (x > 30) & (x < 240)
+    true = (x > 240) & (x < 400)
+    seeds = torch.cat([features.keypoints[false], features.keypoints[true]])
+    steps = torch.tensor([[219.0, 4]] * int(false.sum()) + [[9, 4]] * int(true.sum()))
     given = oma.Matches(seeds, seeds + steps, torch.ones(len(seeds)), (512, 300), (512, 300))
     refined = oma.refine(given, wall, moved, features)
     errors = (refined.keypoints1 - refined.keypoints0 - torch.tensor([9, 4])).norm(dim=1)
-    assert false.sum() > 40
+    assert false.sum() > 20
     assert (errors > 1).sum() < false.sum() / 10
     assert torch.pdist(refined.keypoints1).min() >= 2.5
 

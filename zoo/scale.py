@@ -49,7 +49,10 @@ def ours(folder: Path, out: Path, threads: int) -> dict[str, float]:
 
 
 def colmap(folder: Path, out: Path, threads: int) -> dict[str, float]:
-    """What COLMAP's manual advises for this size: a vocabulary tree, and the global mapper. Building the tree is free."""
+    """What COLMAP's manual advises for this size: a vocabulary tree, and the global mapper.
+
+    Building the tree is not timed, since users would download one.
+    """
     database, start = out / "database.db", time.perf_counter()
     reader = pycolmap.ImageReaderOptions(
         camera_model="PINHOLE", camera_params=f"{FOCAL},{FOCAL},{SIZE[0] / 2},{SIZE[1] / 2}"

@@ -95,8 +95,8 @@ class MatchingChain:
         features1 = self.extract(picture1) if turn else features1
         matches = self.match(picture0, picture1, features0, features1)
         if self.widens(matches, self.effort):
-            tilted = self.tilted(picture0, features0), self.tilted(picture1, features1)
-            matches = self.widen(matches, picture0, picture1, *tilted, self.effort)
+            tilted0, tilted1 = self.tilted(picture0, features0), self.tilted(picture1, features1)
+            matches = self.widen(matches, picture0, picture1, tilted0, tilted1, self.effort)
         return turned_back(matches, 0, turn)
 
     def tilted(self, picture: Picture, upright: Features) -> Tilted:

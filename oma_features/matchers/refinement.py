@@ -68,7 +68,8 @@ def refine(
     """Keep the matches that agree with their neighbours and whose patches align, with sub-pixel ends in image 1.
 
     For `rounds` rounds, the unmatched `keypoints0` are then predicted from the nearest match and aligned too.
-    Several sets of matches are filtered one by one, and then joined. The result is one to one. It has `affines`, no `indices`, and the patches' correlations as its scores.
+    Several sets of matches are filtered one by one, and then joined. The result is one to one.
+    It has `affines`, no `indices`, and the patches' correlations as its scores.
     """
     picture0, picture1 = load_picture(image0, mask0, max_size), load_picture(image1, mask1, max_size)
     sets, found = [matches] if isinstance(matches, Matches) else matches, []

@@ -17,7 +17,7 @@ from oma_features.colmap.mapping import Mapper, Reconstruction
 from oma_features.colmap.native import quiet_colmap
 from oma_features.core.errors import InputError, ReconstructionError
 from oma_features.core.files import PathLike, write_json
-from oma_features.core.photos import Photo, read_photos
+from oma_features.core.photos import Photo, photo_names, read_photos
 from oma_features.pipelines.clips import Clip, is_video
 from oma_features.pipelines.matching import collected
 from oma_features.pipelines.outputs import FORMAT_VERSION, GENERATOR, Stopwatch, input_folders, pose_records, staged
@@ -110,7 +110,8 @@ class Job:
     watch: Stopwatch = field(default_factory=Stopwatch)
 
     def from_photos(self) -> Scene:
-        plan = self.plan(*read_photos(self.source, self.masks), input_folders(self.source, self.masks))
+        chooser = PairChooser(self.pairs, names := photo_names(self.source, self.masks))
+        plan = self.plan(chooser, *read_photos(self.source, self.masks, names), input_folders(self.source, self.masks))
         with staged(self.out) as staging:
             return self.run(plan, staging)
 
@@ -125,14 +126,16 @@ class Job:
         with staged(self.out, ["images"]) as staging:
             photos, times, notes = clip.write_frames(staging, check=self.views)
             self.watch.lap("frames")
-            return self.run(replace(self.plan(photos, {}, notes), times=times), staging)
+            chooser = PairChooser(self.pairs, [photo.name for photo in photos])
+            return self.run(replace(self.plan(chooser, photos, {}, notes), times=times), staging)
 
     def views(self, photos: Sequence[Photo]) -> list[View]:
         return make_views(photos, self.intrinsics, self.camera_model, self.single_camera)
 
-    def plan(self, photos: list[Photo], unreadable: dict[str, str], notes: dict[str, Any]) -> Plan:
+    def plan(
+        self, chooser: PairChooser, photos: list[Photo], unreadable: dict[str, str], notes: dict[str, Any]
+    ) -> Plan:
         require_two(photos, unreadable, self.source)
-        chooser = PairChooser(self.pairs, [*(photo.name for photo in photos), *unreadable])
         kind = Collection if self.hloc is None else Imported.source(*self.hloc, photos, chooser)
         return Plan(self.views(photos), unreadable, chooser, kind, notes)
 

@@ -24,7 +24,7 @@ from oma_features.sfm.store import Arrays, key_of
 log = logging.getLogger(__name__)
 
 # Raise one whenever a change to the code changes what its stage gives for the same input, weights and settings.
-FEATURES_REVISION, MATCHES_REVISION = 1, 2
+FEATURES_REVISION, MATCHES_REVISION = 2, 2
 BLOCK = 32  # Pairs are worked through block by block, so that their images stay decoded.
 
 Pair = tuple[int, int]  # Positions in `Collection.photos`.
@@ -127,9 +127,11 @@ class Collection:
         turns = ends[0][1], ends[1][1]
 
         def widen() -> Matches:
-            pictures, tilted = (self.picture(*end) for end in ends), (partial(self.tilted, *end) for end in ends)
+            (picture0, tilted0), (picture1, tilted1) = (
+                (self.picture(*end), partial(self.tilted, *end)) for end in ends
+            )
             seeds = turned_back(matches, -turns[0] % 4, -turns[1] % 4)
-            return turned_back(self.chain.widen(seeds, *pictures, *tilted, effort), *turns)
+            return turned_back(self.chain.widen(seeds, picture0, picture1, tilted0, tilted1, effort), *turns)
 
         return self.remembered_matches(key_of(self.match_key(pair), effort), pair, widen)
 
