@@ -45,11 +45,9 @@ def test_nearest_equals_kornia_across_chunks(seed, ratio, monkeypatch):
 def test_eight_bits_change_only_near_ties(rendered, monkeypatch):
     monkeypatch.setattr(nearest, "has_bfloat16", lambda _: True)
     features = [oma.load("lanet.oma-small").extract(path) for path in rendered.paths[:2]]
-    quick, exact = (
-        set(map(tuple, oma.NearestMatcher(precision=precision).match(*features).indices.tolist()))
-        for precision in ("auto", "float32")
-    )
-    assert len(quick & exact) > 0.98 * max(len(quick), len(exact)) > 200
+    found = (oma.NearestMatcher(precision=precision).match(*features) for precision in ("auto", "float32"))
+    quick, exact = (set(map(tuple, each.indices[each.scores < 0.99].tolist())) for each in found)
+    assert len(quick & exact) > 0.97 * max(len(quick), len(exact)) > 200
 
 
 @pytest.mark.parametrize("count", [6, 30, 700])

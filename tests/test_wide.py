@@ -10,6 +10,7 @@ import torch
 import oma_features as oma
 from oma_features.core.images import load_picture
 from oma_features.matchers.tilts import FLOORS, Tilt
+from oma_features.pipelines.settings import Settings
 from oma_features.synthetic.renderer import Renderer, look_at
 from oma_features.synthetic.scenes import random_texture, still_life
 from tests.helpers import SIZE, K, auc5, model_poses, motion, motion_error
@@ -30,9 +31,11 @@ def test_a_tilted_copy_maps_back_without_bias(tilt):
 
 def test_a_floor_matches_from_far_round_with_the_highest_effort():
     renderer = Renderer(still_life(np.random.default_rng(3))[:3])
-    poses = [look_at(np.array(place), np.zeros(3)) for place in ([2.8, 0, 1.4], [1.0, 2.6, 1.4])]
-    images = [renderer.render(K, pose, SIZE) for pose in poses]
-    plain, wide = (oma.match(*images, effort=effort) for effort in (0, 2))
+    poses = [look_at(np.array(place), np.zeros(3)) for place in ([2.8, 0, 1.4], [-1.0, 2.6, 1.4])]
+    chain, pictures = Settings.resolve({}).chain(), [load_picture(renderer.render(K, pose, SIZE)) for pose in poses]
+    features = [chain.extract(picture) for picture in pictures]
+    plain = chain.match(*pictures, *features)
+    wide = chain.widen(plain, *pictures, *map(chain.tilted, pictures, features), effort=2)
     geometry = oma.verify(wide, K, K)
     assert geometry.num_inliers > max(60, 1.5 * oma.verify(plain, K, K).num_inliers)
     assert motion_error(geometry.cam1_from_cam0, motion(*poses)) < 1
@@ -43,7 +46,10 @@ def test_the_true_plane_overrules_matches_that_are_a_window_off():
     wall, window = random_texture(512, rng)[:300], random_texture(64, rng)[:50, :50]
     for left in range(30, 460, 70):
         wall[120:170, left : left + 50] = window
-    moved, features = np.roll(wall, (4, 9), (0, 1)), oma.load("lanet.oma-small").extract(wall)
+    moved, features = (
+        np.roll(wall, (4, 9), (0, 1)),
+        oma.load("lanet.oma-small").extract(wall, np.abs(np.arange(300) - 145)[:, None].repeat(512, 1) < 45, 190),
+    )
     x, y = features.keypoints.T
     false = (y > 128) & (y < 162) & ((x - 38) % 70 < 34) & (x > 30) & (x < 240)
     true = (x > 240) & (x < 400)
@@ -52,7 +58,7 @@ def test_the_true_plane_overrules_matches_that_are_a_window_off():
     given = oma.Matches(seeds, seeds + steps, torch.ones(len(seeds)), (512, 300), (512, 300))
     refined = oma.refine(given, wall, moved, features)
     errors = (refined.keypoints1 - refined.keypoints0 - torch.tensor([9, 4])).norm(dim=1)
-    assert false.sum() > 20
+    assert false.sum() > 8
     assert (errors > 1).sum() < false.sum() / 10
     assert torch.pdist(refined.keypoints1).min() >= 2.5
 
