@@ -3,7 +3,7 @@
 import logging
 import sys
 from pathlib import Path
-from typing import Annotated, Any, NoReturn
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
@@ -11,6 +11,7 @@ from typer import Argument, Option
 import oma_features as oma
 from oma_features.cli.challenge import challenge
 from oma_features.cli.colmap import colmap
+from oma_features.cli.ending import explaining_errors, stopping_on_signals
 from oma_features.cli.evaluate import evaluate
 from oma_features.cli.export import export
 from oma_features.cli.options import (
@@ -168,10 +169,13 @@ def train(
     as_json: Json = False,
 ) -> None:
     """Train or fine-tune a model."""
+    from oma_features.training.team import own_rank
+
     machine: dict[str, Any] = {"weights": weights, "device": device or "auto", "threads": threads, "seed": seed or 0}
     run = oma.train(recipe, data, out, start_from=start_from, steps=steps, **machine)
     text = f"The best weights, of step {run.best_step} with a held-back score of {run.best_score:.4f}, are in {out}"
-    report(vars(run) | {"folder": str(out)}, text, as_json)
+    if own_rank() == 0:
+        report(vars(run) | {"folder": str(out)}, text, as_json)
 
 
 @app.command()
@@ -199,16 +203,5 @@ def main() -> None:
     log = logging.getLogger(oma.__name__)
     log.addHandler(logging.StreamHandler())
     log.setLevel(logging.INFO)
-    try:
+    with explaining_errors("".join(sys.argv[1:2])), stopping_on_signals():
         app(prog_name="oma")
-    except oma.OmaError as error:
-        fail(str(error))
-    except OSError as error:
-        fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
-    except MemoryError:
-        fail("Out of memory: lower --max-size, --max-keypoints or --threads")
-
-
-def fail(message: str) -> NoReturn:
-    typer.echo(f"Error: {' '.join(message.splitlines())}", err=True)
-    sys.exit(1)

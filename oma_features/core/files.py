@@ -4,30 +4,59 @@ import hashlib
 import io
 import json
 import os
+import shutil
+import tempfile
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from bs4 import UnicodeDammit
 from filelock import FileLock, Timeout
 
 from oma_features.core.errors import InputError
+from oma_features.core.shortages import writing_to
 
 PathLike = str | os.PathLike[str]
 GENERATOR = "oma_features"  # Marks the files that we wrote.
+SCRATCH = ".oma-scratch-"
+
+
+@contextmanager
+def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
+    """An empty folder for the block, in `parent` or the temporary folder. Those that killed runs left there go first.
+
+    A lock beside each tells them from the folders of living runs.
+    """
+    place = parent or Path(tempfile.gettempdir())
+    for lock in place.glob(f"{SCRATCH}*.lock"):
+        with suppress(OSError), owning(lock, wait=False):  # `Timeout` is one.
+            pass
+    with owning(place / f"{SCRATCH}{uuid.uuid4().hex}.lock", wait=True) as folder, writing_to(place):
+        folder.mkdir(0o777 if parent else 0o700)
+        yield folder
+
+
+@contextmanager
+def owning(lock: Path, wait: bool) -> Iterator[Path]:
+    """Hold the lock of a scratch folder, and remove both after the block."""
+    with ExitStack() as after, FileLock(lock).acquire(blocking=wait):
+        after.callback(lock.unlink, missing_ok=True)
+        try:
+            yield lock.with_suffix("")
+        finally:
+            shutil.rmtree(lock.with_suffix(""), ignore_errors=True)
 
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
-    """Yield a scratch path beside `path`, which replaces it if the block succeeds."""
+    """Yield a scratch path on the disk of `path`, which replaces it if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".{uuid.uuid4().hex}{path.suffix}")
-    try:
-        yield scratch
+    with scratch_folder(path.parent) as folder:
+        yield (scratch := folder / path.name)
+        with scratch.open("r+b") as file:
+            os.fsync(file.fileno())  # A network disk may only now say that it is full.
         scratch.replace(path)
-    finally:
-        scratch.unlink(missing_ok=True)
 
 
 def write_json(path: Path, content: object) -> None:
@@ -66,14 +95,14 @@ def read_text(path: Path) -> str:
 
 
 @contextmanager
-def exclusive(folder: Path) -> Iterator[None]:
-    """Make the folder, and keep other runs out of it for the block. The lock ends with the process."""
+def exclusive(folder: Path, name: str = "") -> Iterator[None]:
+    """Make the folder, and keep other runs out of it, or off its file `name`. The lock ends with the process."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(folder / ".lock").acquire(blocking=False)
+        lock = FileLock(folder / (f".{name}.lock" if name else ".lock")).acquire(blocking=False)
     except Timeout as error:
-        raise InputError(f"Another run is writing to {folder}: wait for it, or use another folder") from error
+        raise InputError(f"Another run is writing to {folder / name}: wait for it, or give another --out") from error
     except OSError as error:
         raise InputError(f"Cannot write to the folder {folder}: {error.strerror}") from error
-    with lock:
+    with lock, writing_to(folder):
         yield

@@ -111,9 +111,9 @@ def staged(out: Path, extras: Sequence[str] = ()) -> Iterator[Path]:
     if not previous.exists():
         check_output(out, extras)
     with exclusive(out):
+        shutil.rmtree(staging, ignore_errors=True)
         roll_back(out, previous)
         check_output(out, extras)
-        shutil.rmtree(staging, ignore_errors=True)
         staging.mkdir()
         try:
             yield staging
@@ -127,8 +127,8 @@ def staged(out: Path, extras: Sequence[str] = ()) -> Iterator[Path]:
             move_results(staging, out)
             previous.rename(staging / "replaced")
         finally:
+            shutil.rmtree(staging, ignore_errors=True)  # First, since rolling back needs some room.
             roll_back(out, previous)
-            shutil.rmtree(staging, ignore_errors=True)
 
 
 def move_results(source: Path, target: Path, spared: Collection[str] = ()) -> None:

@@ -4,7 +4,7 @@ import logging
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from oma_features.core.devices import find_device, has_bfloat16, using_threads
+from oma_features.core.devices import has_bfloat16, using_threads
 from oma_features.core.errors import InputError
 from oma_features.core.files import PathLike, atomic, exclusive, write_json
 from oma_features.core.progress import progress_bar
@@ -21,6 +21,7 @@ from oma_features.training.data import Source
 from oma_features.training.objectives import Objective
 from oma_features.training.optimizer import Optimizer
 from oma_features.training.recipes import WANTED, Recipe, build, read_recipe
+from oma_features.training.team import Team, joined
 from oma_features.zoo.checkpoints import Checkpoint
 from oma_features.zoo.model import Model
 from oma_features.zoo.registry import load, model_class
@@ -55,43 +56,52 @@ def train(
     """Train by a recipe on the folder `data`, keeping in `out` the weights that score best on held-back data.
 
     `data` is None for a recipe that makes its own. The same call goes on where an interrupted one stopped.
-    `start_from` names weights to fine-tune.
+    `start_from` names weights to fine-tune. Under torchrun, every process makes the same call.
     """
     if seed < 0:
         raise InputError(f"seed must be a whole number from 0, not {seed}")
     recipe = recipe if isinstance(recipe, Recipe) else read_recipe(recipe)
     recipe = recipe if steps is None else replace(recipe, steps=steps)
-    out, folder, target = Path(out), None if data is None else Path(data), find_device(device)
-    model = build_model(recipe, start_from, weights, seed).to(target, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    out, folder = Path(out), None if data is None else Path(data)
+    with joined(device) as team:
+        trainer = build_trainer(recipe, folder, out, start_from, weights, seed, team)
+        identity = {
+            "recipe": asdict(recipe),
+            "seed": seed,
+            "start_from": str(start_from),
+            "data": None if folder is None else folder.resolve().name,
+        }
+        with exclusive(out) if team.leads else nullcontext(), using_threads(threads):
+            trainer.start(out, identity)
+            with progress_bar("Training", recipe.steps - trainer.step, progress and team.leads) as advance:
+                while True:
+                    if trainer.is_due():
+                        trainer.validate()
+                        trainer.save(out, identity)
+                    if trainer.step == recipe.steps:
+                        break
+                    trainer.take_step()
+                    advance()
+    return TrainingRun(out, int(trainer.best["step"]), trainer.best["held_back"], trainer.history)
+
+
+def build_trainer(
+    recipe: Recipe,
+    folder: Path | None,
+    out: Path,
+    start_from: PathLike | None,
+    weights: PathLike | None,
+    seed: int,
+    team: Team,
+) -> "Trainer":
+    model = build_model(recipe, start_from, weights, seed).to(team.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     model.checkpoint = replace(model.checkpoint, name=f"{model.family}.{out.resolve().name}")
     with seeded(seed, torch.device("cpu")):
         objective = build(recipe.objective)
     if start_from is None and getattr(objective, "needs_start", False):
         raise InputError(f"The recipe's {recipe.objective['kind']!r} needs {WANTED['start']}")
     source = build(recipe.data, folder=folder, start=None if start_from is None else model, out=out)
-    trainer = Trainer(recipe, model, source, objective, seed)
-    identity = {
-        "recipe": asdict(recipe),
-        "seed": seed,
-        "start_from": str(start_from),
-        "data": None if folder is None else folder.resolve().name,
-    }
-
-    with exclusive(out), using_threads(threads):
-        if (out / STATE).exists():
-            trainer.resume(out / STATE, identity)
-        elif (out / FILENAME).exists():
-            raise InputError(f"{out} already holds a model: train into another folder")
-        with progress_bar("Training", recipe.steps - trainer.step, progress) as advance:
-            while True:
-                if trainer.is_due():
-                    trainer.validate()
-                    trainer.save(out, identity)
-                if trainer.step == recipe.steps:
-                    break
-                trainer.take_step()
-                advance()
-    return TrainingRun(out, int(trainer.best["step"]), trainer.best["held_back"], trainer.history)
+    return Trainer(recipe, model, source, objective, seed, team)
 
 
 def build_model(recipe: Recipe, start_from: PathLike | None, weights: PathLike | None, seed: int) -> Model:
@@ -127,7 +137,10 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
 
 
 class Trainer:
-    def __init__(self, recipe: Recipe, model: Model, source: Source, objective: Objective, seed: int) -> None:
+    def __init__(
+        self, recipe: Recipe, model: Model, source: Source, objective: Objective, seed: int, team: Team | None = None
+    ) -> None:
+        self.team = team or Team(model.device)
         self.recipe, self.model, self.source, self.objective, self.seed = recipe, model, source, objective, seed
         if not isinstance(model, getattr(objective, "trains", Model)):
             raise InputError(f"The objective {recipe.objective['kind']!r} cannot train a {model.family} model")
@@ -161,19 +174,24 @@ class Trainer:
     def take_step(self) -> None:
         device = self.model.device
         # Each step has its own random stream, so a resumed run sees the batches that an unbroken one would.
-        rng = np.random.default_rng([self.seed, 0, self.step])
+        rng = np.random.default_rng([self.seed, 0, self.step, self.team.rank])
         batch = self.draw(rng)
         self.learners.train().zero_grad()
+        statistics = [buffer.clone() for buffer in self.learners.buffers()]
         with (
             seeded(int(rng.integers(2**62)), device),
             torch.autocast(device.type, torch.bfloat16, enabled=has_bfloat16(device)),
         ):
             losses = self.objective.losses(self.model, batch, self.step)
         torch.stack(list(losses.values())).sum().backward()
+        self.team.average_gradients(self.learners.parameters())
         if torch.nn.utils.clip_grad_norm_(self.learners.parameters(), 10.0).isfinite():
             self.optimizer.step(self.recipe.learning_rate_at(self.step))
             for name, value in losses.items():
                 self.losses[name].append(value.item())
+        else:  # What spoilt the gradient may have spoilt BatchNorm's statistics too.
+            for buffer, before in zip(self.learners.buffers(), statistics, strict=True):
+                buffer.copy_(before)
         self.step += 1
 
     def is_due(self) -> bool:
@@ -183,22 +201,26 @@ class Trainer:
     @torch.no_grad()
     def validate(self) -> None:
         rng, recipe = np.random.default_rng([self.seed, 1]), self.recipe
-        self.learners.eval()
+        self.team.follow_leader(self.learners.eval().buffers())
         scores = [
             self.objective.score(self.model, self.draw(rng, held_back=True)) for _ in range(recipe.validation_batches)
         ]
-        entry = {"step": self.step, "held_back": float(np.mean(scores)), "seconds": time.monotonic() - self.since}
+        score = self.team.leaders(float(np.mean(scores)))
+        entry = {"step": self.step, "held_back": score, "seconds": time.monotonic() - self.since}
         self.history.append(entry | {name: float(np.mean(values)) for name, values in self.losses.items()})
         self.losses.clear()
         self.since = time.monotonic()
         log.info(", ".join(f"{name} {value:.5g}" for name, value in self.history[-1].items()))
 
     def save(self, out: Path, identity: dict[str, Any]) -> None:
+        if not self.team.leads:
+            return
         state = {name: part.state_dict() for name, part in self.saved.items()}
-        with atomic(out / STATE) as scratch:
+        # Given a path, torch would not say why a write failed.
+        with atomic(out / STATE) as scratch, scratch.open("wb") as file:
             torch.save(
                 state | {"optimizer": self.optimizer.state_dict(), "history": self.history, "identity": identity},
-                scratch,
+                file,
             )
         self.publish(out)
 
@@ -206,6 +228,16 @@ class Trainer:
         if self.best is self.history[-1]:
             self.model.save_pretrained(out, half=True)
         write_json(out / "history.json", self.history)
+
+    def start(self, out: Path, identity: dict[str, Any]) -> None:
+        self.team.total(0)  # The others wait until the leader holds the folder.
+        if (out / STATE).exists():
+            self.resume(out / STATE, identity)
+        elif (out / FILENAME).exists():
+            raise InputError(f"{out} already holds a model: train into another folder")
+        if self.team.leaders(len(self.history)) != len(self.history):
+            raise InputError(f"{out} differs between the machines: give a folder that they share")
+        self.team.follow_leader(self.learners.parameters())
 
     def resume(self, path: Path, identity: dict[str, Any]) -> None:
         state = read_weights(path).content
@@ -219,5 +251,6 @@ class Trainer:
         self.optimizer.load_state_dict(state["optimizer"])
         self.history = state["history"]
         self.step = int(self.history[-1]["step"])
-        self.publish(path.parent)  # In case the run was killed between its two writes.
+        if self.team.leads:
+            self.publish(path.parent)  # In case the run was killed between its two writes.
         log.info("Going on from step %d", self.step)
