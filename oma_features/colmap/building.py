@@ -7,6 +7,7 @@ import numpy as np
 import pycolmap
 
 from oma_features.colmap.cameras import View
+from oma_features.colmap.writing import check_mesh
 
 MESH_DEPTH = 8  # The octree's: 256 cells a side, about one for each pixel across an object.
 MESH_TRIM = 5.5  # Surface with less support than this is cut away, so that unseen sides stay open.
@@ -40,3 +41,4 @@ def write_mesh(cloud: Path, mesh: Path, threads: int) -> None:
     """Screened Poisson, from a PLY file with normals."""
     options = pycolmap.PoissonMeshingOptions(depth=MESH_DEPTH, trim=MESH_TRIM, num_threads=threads)
     pycolmap.poisson_meshing(cloud, mesh, options)
+    check_mesh(mesh)

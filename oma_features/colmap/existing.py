@@ -4,7 +4,6 @@ pycolmap never opens it: that would upgrade its tables beyond what the user's CO
 """
 
 import sqlite3
-import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -14,7 +13,9 @@ import pycolmap
 
 from oma_features.colmap.cameras import View
 from oma_features.colmap.database import VerifiedPair, check, write_pairs
+from oma_features.colmap.writing import check_closed, new_database
 from oma_features.core.errors import InputError
+from oma_features.core.files import scratch_folder
 
 REPLACED = ("two_view_geometries", "matches", "descriptors", "keypoints")
 SHARED_COLUMNS = """
@@ -57,10 +58,10 @@ def cameras_in(path: Path) -> dict[str, pycolmap.Camera]:
 def refill(path: Path, views: Sequence[View], keypoints: Sequence[np.ndarray], pairs: Sequence[VerifiedPair]) -> None:
     """Old descriptors go with the old keypoints. Images that are not among the views are left with neither."""
     check(views, keypoints, pairs)
-    with tempfile.TemporaryDirectory() as scratch, connected(path) as theirs:
+    with scratch_folder() as scratch, connected(path) as theirs:
         by_name = dict(theirs.execute("SELECT name, image_id FROM images"))
         ids, ours = [by_name[view.photo.name] for view in views], Path(scratch, "ours.db")
-        with pycolmap.Database.open(ours) as database, pycolmap.DatabaseTransaction(database):
+        with new_database(ours) as database:
             camera_id = database.write_camera(views[0].camera)  # Only so that the images have one.
             for image_id, view, xy in zip(ids, views, keypoints, strict=True):
                 image = pycolmap.Image(name=view.photo.name, camera_id=camera_id, image_id=image_id)
@@ -80,3 +81,4 @@ def open_to_older(path: Path) -> None:
         connection.execute("DROP TABLE pose_priors")  # It is empty, and each version makes it anew in its own form.
         for column in ("qw", "qx", "qy", "qz", "tx", "ty", "tz"):  # Where 3.8 keeps its priors.
             connection.execute(f"ALTER TABLE images ADD COLUMN prior_{column} REAL")
+    check_closed(path)

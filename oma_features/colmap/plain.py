@@ -1,6 +1,5 @@
 """COLMAP with its own verification and default settings, as the IMC multiview protocol runs it."""
 
-import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -9,6 +8,7 @@ import pycolmap
 
 from oma_features.colmap.cameras import make_views
 from oma_features.colmap.database import VerifiedPair, write_database
+from oma_features.core.files import scratch_folder
 from oma_features.core.photos import Photo
 
 MIN_MODEL_SIZE = 3
@@ -30,7 +30,7 @@ def map_raw_matches(
         min_model_size=MIN_MODEL_SIZE, extract_colors=False, num_threads=threads, random_seed=seed
     )
     pycolmap.set_random_seed(seed)
-    with tempfile.TemporaryDirectory() as scratch:
+    with scratch_folder() as scratch:
         path = Path(scratch, "database.db")
         write_database(path, make_views(photos, shared=False), keypoints, pairs)
         with pycolmap.Database.open(path) as database:

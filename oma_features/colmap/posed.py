@@ -13,6 +13,7 @@ from oma_features.colmap.cameras import Intrinsics, View, make_views, view_with
 from oma_features.colmap.database import VerifiedPair, check, write_pairs
 from oma_features.colmap.mapping import Mapper, grow, poses_held
 from oma_features.colmap.results import colour_points
+from oma_features.colmap.writing import new_database
 from oma_features.core.photos import Photo
 
 
@@ -92,10 +93,9 @@ def build_on(
     for image_id, view, xy in zip(ids, views, keypoints, strict=True):
         model.image(image_id).points2D.extend(map(pycolmap.Point2D, view.to_colmap(xy).astype(np.float32)))
     shifted = [replace(pair, indices=pair.indices + starts[[pair.image0, pair.image1]]) for pair in pairs]
-    with pycolmap.Database.open(database) as opened:
-        with pycolmap.DatabaseTransaction(opened):
-            write_images(opened, model)
-            write_pairs(opened, ids, views, shifted)
+    with new_database(database) as opened:
+        write_images(opened, model)
+        write_pairs(opened, ids, views, shifted)
         cache = pycolmap.DatabaseCache.create(opened, pycolmap.DatabaseCacheOptions(load_all_images=True))
     grow_around(model, cache, given, mapper, on_image)
     colour_points(model, [np.pad(rgb, ((n, 0), (0, 0))) for rgb, n in zip(colours, starts, strict=True)], ids)

@@ -8,6 +8,9 @@ import numpy as np
 import pycolmap
 
 from oma_features.colmap.cameras import View
+from oma_features.colmap.inspection import points_of
+from oma_features.colmap.writing import write_model
+from oma_features.formats.ply import write_cloud
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,9 +34,8 @@ def colour_points(model: pycolmap.Reconstruction, colours: Sequence[np.ndarray],
 
 def write_models(models: Sequence[pycolmap.Reconstruction], out: Path) -> None:
     for number, model in enumerate(models):
-        (out / "sparse" / str(number)).mkdir(parents=True)
-        model.write(out / "sparse" / str(number))
-    models[0].export_PLY(out / "points.ply")
+        write_model(model, out / "sparse" / str(number))
+    write_cloud(out / "points.ply", *points_of(models[0]))
 
 
 def poses_of(models: Sequence[pycolmap.Reconstruction], views: Sequence[View]) -> dict[str, Pose]:

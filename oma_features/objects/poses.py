@@ -4,13 +4,13 @@ import copy
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import numpy as np
 
 from oma_features.colmap.cameras import View
 from oma_features.colmap.database import write_database
 from oma_features.colmap.mapping import Mapper
+from oma_features.core.files import scratch_folder
 from oma_features.geometry.absolute import absolute_pose
 from oma_features.geometry.bundle import Bundle
 from oma_features.geometry.trajectory import between, interpolate, measured, steadied
@@ -64,7 +64,7 @@ class KeyframeSolver:
         mapper = Mapper("incremental", not self.free, self.zoom, 1, self.seed, lenient=True)
         if not tracks.pairs:
             return None
-        with TemporaryDirectory() as scratch:
+        with scratch_folder() as scratch:
             database = Path(scratch, "keyframes.db")
             write_database(database, views, tracks.keypoints, tracks.pairs)
             models = mapper.run(database, lambda: None)

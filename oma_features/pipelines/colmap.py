@@ -12,6 +12,7 @@ from oma_features.colmap.cameras import Intrinsics, View, view_with
 from oma_features.colmap.mapping import Mapper, Reconstruction
 from oma_features.colmap.native import quiet_colmap
 from oma_features.colmap.reading import find_model, read_model
+from oma_features.colmap.writing import check_closed
 from oma_features.core.errors import InputError, ReconstructionError
 from oma_features.core.files import PathLike, atomic, write_json
 from oma_features.core.folders import in_order, list_images, respelled
@@ -59,6 +60,8 @@ def colmap_fill(
             if not in_place:
                 existing.copy_database(Path(database), path)
             existing.refill(path, views, tracks.keypoints, tracks.pairs)
+            if not in_place:
+                check_closed(path)
     return summarise(collection, settings) | {"out": str(target), "counts": count(collection, graph, tracks)}
 
 

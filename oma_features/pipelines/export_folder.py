@@ -19,12 +19,7 @@ def exporting(
     out: Path, kind: str, entries: Sequence[str], inputs: Iterable[Path]
 ) -> Iterator[tuple[Path, dict[str, Any]]]:
     """Yield an empty folder for these `entries`, which move to `out` if the block succeeds, and the record to fill."""
-    earlier = json.loads((out / RECORD).read_bytes()) if is_ours(out / RECORD) else {}
-    if earlier.get("format", kind) != kind:
-        raise InputError(f"{out} holds an export for {earlier['format']}: give another --out")
-    ours = [RECORD, *earlier.get("entries", [])] if earlier else []
-    if foreign := [name for name in (*entries, RECORD) if name not in ours and (out / name).exists()]:
-        raise InputError(f"{out} holds {', '.join(foreign)} that this export did not write: give another --out")
+    own_entries(out, kind, entries)
     targets = [out.resolve() / name for name in entries]
     for path in inputs:
         if any(map(path.resolve().is_relative_to, targets)):
@@ -32,6 +27,7 @@ def exporting(
 
     staging, head = out / ".staging", {"generator": GENERATOR, "format_version": FORMAT_VERSION, "format": kind}
     with exclusive(out):
+        ours = own_entries(out, kind, entries)  # Another run may have ended since.
         shutil.rmtree(staging, ignore_errors=True)
         (staging / ".previous").mkdir(parents=True)
         try:
@@ -48,3 +44,14 @@ def exporting(
             record["out"] = str(out)  # For the caller. The file travels with the folder.
         finally:
             shutil.rmtree(staging, ignore_errors=True)
+
+
+def own_entries(out: Path, kind: str, entries: Sequence[str]) -> list[str]:
+    """What an earlier export wrote to `out`. Anything else in the place of `entries` is refused."""
+    earlier = json.loads((out / RECORD).read_bytes()) if is_ours(out / RECORD) else {}
+    if earlier.get("format", kind) != kind:
+        raise InputError(f"{out} holds an export for {earlier['format']}: give another --out")
+    ours = [RECORD, *earlier.get("entries", [])] if earlier else []
+    if foreign := [name for name in (*entries, RECORD) if name not in ours and (out / name).exists()]:
+        raise InputError(f"{out} holds {', '.join(foreign)} that this export did not write: give another --out")
+    return ours

@@ -17,6 +17,7 @@ from oma_features.colmap.native import quiet_colmap
 from oma_features.colmap.posed import posed_cameras
 from oma_features.colmap.reading import find_model, read_model
 from oma_features.colmap.rectified import Lenses, Shot, pinhole_model, shots_of
+from oma_features.colmap.writing import write_model
 from oma_features.core.decoding import opened
 from oma_features.core.errors import InputError
 from oma_features.core.files import PathLike, write_json
@@ -192,8 +193,7 @@ def export_splat(
     """
     with started("splat", ("images", "masks", "sparse"), "centred", source, out, images, masks) as export:
         names, _ = export.write_pictures(export.flat_stems(), "images/{}", "masks/{}", progress)
-        (export.folder / "sparse" / "0").mkdir(parents=True)
-        pinhole_model(export.model, export.shots, names).write(export.folder / "sparse" / "0")
+        write_model(pinhole_model(export.model, export.shots, names), export.folder / "sparse" / "0")
     return export.record
 
 

@@ -1,7 +1,6 @@
 """Telling apart the scenes of a mixed folder, and mapping each on its own."""
 
 import logging
-import tempfile
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,6 +10,7 @@ from scipy.cluster.hierarchy import DisjointSet
 
 from oma_features.colmap.cameras import make_views
 from oma_features.colmap.mapping import Mapper
+from oma_features.core.files import scratch_folder
 from oma_features.core.photos import Photo
 from oma_features.sfm.collection import Pair
 from oma_features.sfm.mapping import map_tracks
@@ -66,7 +66,7 @@ def map_group(
     photos: Sequence[Photo], group: list[int], tracks: Tracks, mapper: Mapper, progress: bool
 ) -> list[Cluster]:
     views = make_views([photos[i] for i in group])
-    with tempfile.TemporaryDirectory() as scratch:
+    with scratch_folder() as scratch:
         database = Path(scratch, "database.db")
         attempt = map_tracks(
             tracks.among(group), views, mapper, database, linked=len(group), guessed_sharing=True, progress=progress
