@@ -8,6 +8,7 @@ import numpy as np
 import pycolmap
 
 from oma_features.colmap.cameras import View
+from oma_features.colmap.writing import new_database
 from oma_features.core.errors import InputError
 
 
@@ -26,7 +27,7 @@ def write_database(
     if path.exists():
         raise InputError(f"{path} exists already, and a database is never changed in place: give a new path")
     check(views, keypoints, pairs)
-    with pycolmap.Database.open(path) as database, pycolmap.DatabaseTransaction(database):
+    with new_database(path) as database:
         for camera in {view.camera.camera_id: view.camera for view in views}.values():
             database.write_camera(camera, use_camera_id=True)
             rig = pycolmap.Rig(rig_id=camera.camera_id)

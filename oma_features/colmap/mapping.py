@@ -2,7 +2,6 @@
 
 import copy
 import math
-import tempfile
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,6 +12,8 @@ import pycolmap
 from pycolmap import Reconstruction as Reconstruction
 
 from oma_features.colmap.database import VerifiedPair
+from oma_features.colmap.writing import check_closed, check_room
+from oma_features.core.files import scratch_folder
 
 POLISH_SCALE_PX = 0.3  # Of the last adjustment's Cauchy loss: about the error of an aligned match.
 FULL_POLISH_UP_TO = 100_000  # Observations. Beyond, the poses from the thinned points are as good.
@@ -34,14 +35,16 @@ class Mapper:
     def run(self, database: Path, on_image: Callable[[], None]) -> list[Reconstruction]:
         """Every model found, largest first."""
         pycolmap.set_random_seed(self.seed)
-        with tempfile.TemporaryDirectory() as scratch:
+        with scratch_folder() as scratch:
             if self.method == "global":
                 if not self.fixed_intrinsics:
+                    check_room(database)
                     pycolmap.calibrate_view_graph(database, pycolmap.ViewGraphCalibrationOptions(random_seed=self.seed))
                 found = pycolmap.global_mapping(database, scratch, scratch, self.global_options())
             else:
                 options = self.incremental_options()
                 found = pycolmap.incremental_mapping(database, scratch, scratch, options, next_image_callback=on_image)
+        check_closed(database)
         models = [model for model in found.values() if model.num_reg_images() > 1 and model.num_points3D()]
         for model in models:
             self.polish(model)

@@ -1,5 +1,6 @@
 """pycolmap's writers, made to fail on a full disk. On their own they leave short files without a word, or abort."""
 
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -56,4 +57,10 @@ def new_database(path: Path) -> Iterator[pycolmap.Database]:
 def check_closed(database: Path) -> None:
     """SQLite keeps its journal if the database had no room for it, and the database alone is then damaged."""
     if database.with_name(f"{database.name}-wal").exists():
+        raise full_disk(database)
+
+
+def check_room(database: Path) -> None:
+    """Call it before COLMAP rewrites a database in a transaction of its own."""
+    if shutil.disk_usage(database.parent).free < 2 * database.stat().st_size:
         raise full_disk(database)
