@@ -1,6 +1,7 @@
 """The HDF5 files that `oma extract` and `oma match` write. Each tensor of a result is a dataset of its group."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -43,7 +44,7 @@ def read_matches(path: PathLike) -> dict[tuple[str, str], Matches]:
 
 
 def write(path: Path, kind: type[Rows], groups: Iterable[tuple[str, list[str], Rows]]) -> None:
-    with atomic(path) as scratch, h5py.File(scratch, "w") as file:
+    with atomic(path) as scratch, open_to_write(scratch) as file:
         file.attrs.update(oma_features=kind.__name__, format_version=FORMAT_VERSION)
         for key, names, result in groups:
             group = file.create_group(key)
@@ -53,6 +54,13 @@ def write(path: Path, kind: type[Rows], groups: Iterable[tuple[str, list[str], R
                     group.attrs[field] = value
                 elif value is not None:
                     group[field] = value.cpu().numpy() if isinstance(value, torch.Tensor) else value
+
+
+@contextmanager
+def open_to_write(path: Path, keep: bool = False) -> Iterator[h5py.File]:
+    """Through a Python file: with HDF5's own, a full disk crashes the process."""
+    with path.open("r+b" if keep else "w+b") as stream, h5py.File(stream, "r+" if keep else "w") as file:
+        yield file
 
 
 def content_of(path: Path) -> str | None:

@@ -16,7 +16,7 @@ from oma_features.core.files import atomic, read_text
 from oma_features.core.orientation import STORED_AXES, to_stored, to_upright
 from oma_features.core.photos import Photo
 from oma_features.core.types import Features, Keypoints, Matches
-from oma_features.formats.hdf5 import FORMAT_VERSION, content_of
+from oma_features.formats.hdf5 import FORMAT_VERSION, content_of, open_to_write
 
 FEATURES, MATCHES = "hloc features", "hloc matches"
 SCORES = ("scores", "keypoint_scores", "score")  # By extractor; the last is the dense matchers'.
@@ -79,7 +79,7 @@ def writing(path: Path, kind: str, keep: bool = False) -> Iterator[h5py.File]:
     with atomic(path) as scratch:
         if keep and path.exists():
             shutil.copyfile(path, scratch)
-        with h5py.File(scratch, "a") as file:
+        with open_to_write(scratch, keep=scratch.exists()) as file:
             file.attrs.update(oma_features=kind, format_version=FORMAT_VERSION)
             yield file
 
