@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from oma_features.core.errors import InputError
-from oma_features.core.files import PathLike
+from oma_features.core.files import PathLike, exclusive
 from oma_features.evaluation.kaggle.validation import check_entry
 from oma_features.evaluation.kaggle.years import YEARS
 
@@ -25,13 +25,14 @@ def submit(challenge: str, data: PathLike, out: PathLike, **options: Any) -> dic
     options = {name: value for name, value in options.items() if value is not None}
     if foreign := options.keys() & (KAGGLE_OPTIONS if challenge == IMC else IMC_OPTIONS):
         raise InputError(f"{challenge} has no option --{min(foreign).replace('_', '-')}: leave it out")
-    if challenge == IMC:
-        from oma_features.evaluation.imc import entry as imc
+    with exclusive(Path(out).parent, Path(out).name):
+        if challenge == IMC:
+            from oma_features.evaluation.imc import entry as imc
 
-        return imc.write_entry(data, out, **options)
-    from oma_features.evaluation.kaggle import entry as kaggle
+            return imc.write_entry(data, out, **options)
+        from oma_features.evaluation.kaggle import entry as kaggle
 
-    return kaggle.write_entry(YEARS[challenge], data, out, **options)
+        return kaggle.write_entry(YEARS[challenge], data, out, **options)
 
 
 def validate(path: PathLike, data: PathLike | None = None, *, split: str = "test") -> list[str]:

@@ -4,14 +4,14 @@ import inspect
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, cast
 
 from oma_features import __version__
 from oma_features.core.errors import InputError
-from oma_features.core.files import PathLike, atomic, write_json
+from oma_features.core.files import PathLike, atomic, exclusive, scratch_folder, write_json
 from oma_features.pipelines.outputs import FORMAT_VERSION, GENERATOR, is_ours
 from oma_features.pipelines.settings import Options, Settings
 from oma_features.sfm.store import STORE
@@ -99,7 +99,7 @@ def compare(
     variants = [{"extractor": model} if isinstance(model, str) else dict(model) for model in models]
     for variant in variants[1:]:  # A misspelt name or a failed download must not show only after hours.
         load_models(options | variant, matches)
-    with TemporaryDirectory() as scratch:
+    with nullcontext() if out is None else exclusive(Path(out)), scratch_folder() as scratch:
         if matches and options.get("store") is None:
             options["store"] = Path(out or scratch) / STORE
         for variant in variants:

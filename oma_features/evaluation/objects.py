@@ -3,7 +3,6 @@
 import logging
 from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, Unpack
 
 import numpy as np
@@ -11,7 +10,7 @@ import numpy as np
 from oma_features.colmap.reading import by_name, read_model
 from oma_features.core.decoding import opened, upright_size
 from oma_features.core.errors import InputError, ReconstructionError
-from oma_features.core.files import PathLike
+from oma_features.core.files import PathLike, scratch_folder
 from oma_features.core.folders import list_images
 from oma_features.core.images import load_mask
 from oma_features.core.orientation import STORED_AXES, orientation_of
@@ -62,7 +61,7 @@ def evaluate_object(
     sequences, rows, record = find_sequences(data), {}, {}
     if model is not None:
         check_results(Path(model), list(sequences), [cloud, masks])
-    with TemporaryDirectory() as scratch:
+    with scratch_folder() as scratch:
         for name, folder in sequences.items():
             truth, result = read_truth(folder), Path(model or scans or scratch, name)
             protocol = protocol or ("exact" if truth.layout == "rendered" else "oma")

@@ -4,11 +4,10 @@ import json
 import logging
 from collections.abc import Sequence
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, Unpack, cast
 
 from oma_features.core.errors import InputError
-from oma_features.core.files import PathLike, write_json
+from oma_features.core.files import PathLike, scratch_folder, write_json
 from oma_features.evaluation.stereo import evaluate_stereo
 from oma_features.pipelines.outputs import GENERATOR, is_ours
 from oma_features.pipelines.settings import Options, Settings
@@ -80,7 +79,7 @@ def tune(
         log.info("%s: %s %.4g", ", ".join(f"{name} {value}" for name, value in used.items()), metric, scores[metric])
         return trials[-1]
 
-    with TemporaryDirectory() as scratch:
+    with scratch_folder() as scratch:
         shared = store or Path(scratch, STORE)
         for variant in variants:
             best = attempt(variant)

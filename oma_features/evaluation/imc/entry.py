@@ -15,18 +15,17 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, Unpack
 
-import h5py
 import numpy as np
 
 from oma_features.core.devices import using_threads
 from oma_features.core.errors import ImageError, InputError
-from oma_features.core.files import PathLike, atomic
+from oma_features.core.files import PathLike, atomic, scratch_folder
 from oma_features.core.images import load_picture
 from oma_features.core.parallel import run_all
 from oma_features.core.photos import read_photo
+from oma_features.core.shortages import USE_LESS, lack_of_room, lacks_memory
 from oma_features.evaluation.drafts import draft_for
 from oma_features.evaluation.estimators import ESTIMATORS
 from oma_features.evaluation.imc.configuration import CONFIG, make_config
@@ -35,6 +34,7 @@ from oma_features.evaluation.imc.validation import MAX_DESCRIPTOR_BYTES, MIN_DIM
 from oma_features.evaluation.imc.validation import check_entry as check_entry
 from oma_features.evaluation.keypoints import shared_keypoints
 from oma_features.evaluation.scenes import ListedPairs
+from oma_features.formats.hdf5 import open_to_write
 from oma_features.geometry.epipolar import DEGENSAC, degensac, require_degensac
 from oma_features.matchers.chain import MatchingChain
 from oma_features.pipelines.outputs import GENERATOR
@@ -104,11 +104,10 @@ def write_entry(
         Path(store).parent.mkdir(parents=True, exist_ok=True)
 
     with (
-        TemporaryDirectory() as scratch,
+        scratch_folder() as folder,
         using_threads(settings.threads),
         TimedStore(Path(store) if store else None) as timed,
     ):
-        folder = Path(scratch)
         (folder / CONFIG).write_text(json.dumps(config, indent=2), encoding="utf-8")
         for scene, images in scenes.items():
             write_scene(folder.joinpath(*scene), list(images), {}, blank)
@@ -127,8 +126,11 @@ def write_entry(
                     files, unfinished = matched(collection, timed, share, budget, thresholds[scene[0]], settings.seed)
                     report["unfinished_pairs"] |= {label: unfinished} if unfinished else {}
             except Exception as error:  # Whatever it is, the other scenes still count.
-                log.warning("%s stays empty: %s", label, error)
-                report["failed"][label], files = str(error) or type(error).__name__, {}
+                if lack_of_room(error):  # They would all fail too, and their blanks replace an earlier entry.
+                    raise
+                cause = f"Out of memory: {USE_LESS}" if lacks_memory(error) else str(error) or type(error).__name__
+                log.warning("%s stays empty: %s", label, cause)
+                report["failed"][label], files = cause, {}
             if files:
                 write_scene(folder.joinpath(*scene), list(images), files, blank)
             if not waiting or time.monotonic() - packed > 10 * packing_s:
@@ -233,7 +235,7 @@ def write_scene(folder: Path, keys: list[str], files: Files, blank: np.ndarray |
         layout = {name: (keys, filler) for name, filler in fillers.items()}
     folder.mkdir(parents=True, exist_ok=True)
     for name, (needed, filler) in layout.items():
-        with h5py.File(folder / f"{name}.h5", "w") as file:
+        with open_to_write(folder / f"{name}.h5") as file:
             empty, found = file.create_dataset(None, data=filler), files.get(name, {})
             for key in needed:
                 file[key] = found.get(key, empty)  # A link, which is far quicker than a dataset.

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import tempfile
 import time
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -12,7 +11,7 @@ import numpy as np
 
 from oma_features.core.devices import find_device
 from oma_features.core.errors import InputError
-from oma_features.core.files import PathLike
+from oma_features.core.files import PathLike, scratch_folder
 from oma_features.evaluation.drafts import draft_for
 from oma_features.evaluation.kaggle.layouts import LABELS, SAMPLE, Sample, read_samples
 from oma_features.evaluation.kaggle.schedule import solve_in_time
@@ -97,7 +96,7 @@ def write_entry(
     for row, sample in enumerate(entry.samples):
         groups.setdefault(sample.group, []).append(row)
     paths, errors, cut_short = [sample.images for sample in entry.samples], dict[int, str](), set(groups)
-    with tempfile.TemporaryDirectory() as scratch:
+    with scratch_folder() as scratch:
 
         def solve(rows: list[int], until: float) -> Solution:
             images: dict[int, Any] = {row: paths[row] for row in rows}

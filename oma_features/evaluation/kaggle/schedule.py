@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import BrokenExecutor
 
+from oma_features.core.shortages import USE_LESS, lack_of_room
 from oma_features.evaluation.kaggle.solving import Solution, reason
 from oma_features.evaluation.kaggle.worker import start_worker
 
@@ -33,8 +34,10 @@ def solve_in_time(groups: Mapping[str, list[int]], solver: Solver, deadline: flo
                     future = worker.submit(solver, rows, time.monotonic() + PLANNED_SHARE * share)
                     solution = future.result(None if limit == math.inf else limit)
                 except Exception as error:
+                    if lack_of_room(error):  # All groups would fail, and their blanks replace an earlier entry.
+                        raise
                     crashed = isinstance(error, BrokenExecutor)
-                    cause = "The process crashed, or ran out of memory" if crashed else reason(error)
+                    cause = f"The process crashed, or ran out of memory: {USE_LESS}" if crashed else reason(error)
                     late = isinstance(error, TimeoutError)
                     solution = Solution(unfinished=rows) if late else Solution(errors=dict.fromkeys(rows, cause))
                     worker.shutdown(kill_workers=True)  # An error on a GPU spoils the process too.

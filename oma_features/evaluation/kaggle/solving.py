@@ -16,6 +16,7 @@ from oma_features.core.errors import ImageError, OmaError
 from oma_features.core.orientation import to_stored
 from oma_features.core.parallel import run_all
 from oma_features.core.photos import read_photo
+from oma_features.core.shortages import USE_LESS, lacks_memory
 from oma_features.geometry.two_view import SAMPLE_SIZES, estimate
 from oma_features.matchers.chain import MatchingChain
 from oma_features.pipelines.matching import collected
@@ -100,5 +101,7 @@ def solve_folder(
 
 
 def reason(error: BaseException) -> str:
+    if lacks_memory(error):
+        return f"Out of memory: {USE_LESS}"
     text = " ".join(str(error).split())
     return text if isinstance(error, OmaError) else f"{type(error).__name__}: {text}"

@@ -1,6 +1,7 @@
 """The process in which an entry's groups are solved."""
 
 import os
+import signal
 import threading
 import time
 
@@ -19,5 +20,6 @@ def end_with(parent: int) -> None:
             time.sleep(0.5)
         os._exit(1)
 
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches both processes, and the run stops this one.
     if os.name == "posix":  # Elsewhere an orphan keeps its parent's id.
         threading.Thread(target=watch, daemon=True).start()
