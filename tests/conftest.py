@@ -106,6 +106,18 @@ def rendered(tmp_path_factory):
     return Rendered(folder, poses, renderer)
 
 
+@pytest.fixture(scope="session")
+def tiny_inputs(rendered, once):
+    """What the commands of `zoo/kills.py` read, and a `scene` to evaluate."""
+    from zoo.kills import render_inputs  # It needs POSIX, which the other tests do not.
+
+    def make(folder):
+        render_inputs(folder)
+        shutil.copytree(rendered.folder, folder / "scene", ignore=shutil.ignore_patterns("[345].png"))
+
+    return once("tiny inputs", make)
+
+
 @pytest.fixture
 def photos(rendered, tmp_path):
     """A copy of the rendered views that a test may change."""
