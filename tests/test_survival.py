@@ -46,7 +46,7 @@ def arguments_of(name, data, finished):
         "evaluate": ["evaluate", "stereo", data / "scene", "--out", "out", "--max-keypoints", 100],
         "export": ["export", "nerfstudio", finished / "out", "--out", "out"],
         "extract": ["extract", data / "images", "--out", "out/features.h5", "--max-keypoints", 100],
-        "match": ["match", data / "images", "--out", "out/matches.h5", "--max-keypoints", 100, "--threads", 1],
+        "match": ["match", data / "images", "--out", "out/matches.h5", "--max-keypoints=100", "--pairs=exhaustive"],
     }
     return others.get(name) or command_line(name, data)
 
