@@ -111,7 +111,7 @@ def along_planes(matches: Aligned, spare: np.ndarray, picture0: Picture, picture
 
     A façade's windows fit several shifted planes, but only the true one fits its doors and lamps as well.
     """
-    rest, planes = matches, []
+    rest, planes = matches, list[Aligned]()
     while len(planes) < PLANES and (plane := main_plane(rest)) is not None:
         H, own, rest, free = plane[0], rest.only(plane[1]), rest.only(~plane[1]), spare
         for last in (False, True):
@@ -119,8 +119,8 @@ def along_planes(matches: Aligned, spare: np.ndarray, picture0: Picture, picture
             xy0, free = free[(distances > 1) & np.isfinite(distances)], free[np.isinf(distances)]
             xy1 = transformed(xy0, H)
             affines = (H[:2, :2] - xy1[..., None] * H[2, :2]) / (xy0 @ H[2, :2] + H[2, 2])[:, None, None]
-            predicted = (np.nan_to_num(each).clip(-1e5, 1e5).astype(np.float32) for each in (xy1, affines))
-            own = joined([own, aligned(picture0, picture1, xy0, *predicted, least=MIN_PLANE_CORRELATION)])
+            xy1, affines = (np.nan_to_num(each).clip(-1e5, 1e5).astype(np.float32) for each in (xy1, affines))
+            own = joined([own, aligned(picture0, picture1, xy0, xy1, affines, MIN_PLANE_CORRELATION)])
             H = H if last or (plane := main_plane(own)) is None else plane[0]
         planes.append(own)
     return joined([*sorted(planes, key=lambda plane: -len(plane.xy0)), rest])

@@ -33,7 +33,7 @@ class Tilt(NamedTuple):
     def of(self, picture: Picture) -> Picture:
         """The tilted copy, masked to what the picture shows."""
         (matrix, size), working = self.frame(picture), picture.pixels.shape[1::-1]
-        mask = np.ones(working[::-1], np.uint8) if picture.mask is None else picture.mask.astype(np.uint8)
+        mask: np.ndarray = np.ones(working[::-1], np.uint8) if picture.mask is None else picture.mask.astype(np.uint8)
         mask = cv2.resize(mask, working, interpolation=cv2.INTER_NEAREST_EXACT)
         smooth = cv2.GaussianBlur(picture.pixels, (5, 1), 0.45 / self.squeeze)  # Against aliasing.
         pixels = cv2.warpAffine(smooth, matrix, size, borderMode=cv2.BORDER_REPLICATE)

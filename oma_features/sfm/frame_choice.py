@@ -36,7 +36,7 @@ def sharp_and_distinct(frames: Iterable[Decoded], step: float, last: Decoded | N
 
     Only the last kept frame carries over from one stretch to the next, so a run can go on after any of them.
     """
-    stretch = Stretch(step, last and glance_at(last))
+    stretch = Stretch(step, None if last is None else glance_at(last))
     for frame in frames:
         glance = glance_at(frame)
         while not stretch.take(frame, glance):

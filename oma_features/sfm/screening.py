@@ -20,8 +20,8 @@ MOST_TRIED = 24  # Of one photo's pairs.
 
 def screen(collection: Collection, pair: Pair) -> Support:
     def look() -> dict[str, np.ndarray]:
-        features = (collection.features(collection.photos[i], collection.turns[i]) for i in pair)
-        return {"support": np.array(support(*features, collection.chain.max_size))}
+        first, second = (collection.features(collection.photos[i], collection.turns[i]) for i in pair)
+        return {"support": np.array([*support(first, second, collection.chain.max_size)])}
 
     keys = (collection.features_key(collection.photos[i], collection.turns[i]) for i in pair)
     return Support(*collection.store.remember(key_of("support", REVISION, *keys), look)["support"].tolist())

@@ -3,6 +3,7 @@
 import logging
 from collections import defaultdict
 from collections.abc import Mapping
+from functools import partial
 
 import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
@@ -35,19 +36,19 @@ def plan_pairs(collection: Collection, chooser: PairChooser) -> list[Pair]:
         return pairs
 
     needed = sorted({(i, 0) for i, _ in across} | {(j, turn) for _, j in across for turn in TURNS})
-    collection.for_each(scout_copy, needed, "Trying turns")
+    collection.for_each(partial(extract_copy, small=True), needed, "Trying turns")
     found = list(collection.for_pairs(weigh, across, "Comparing turns").values())
     collection.turns = agree(sizes, parts[np.array(across)], found)[parts].tolist()
     if not any(collection.turns):
         return pairs
     log.info("%d of %d images are matched turned", np.count_nonzero(collection.turns), len(collection.photos))
-    turned = [(photo, turn) for photo, turn in zip(collection.photos, collection.turns, strict=True) if turn]
-    collection.for_each(lambda here, copy: len(here.features(*copy)), turned, "Extracting")
+    turned = [(i, turn) for i, turn in enumerate(collection.turns) if turn]
+    collection.for_each(partial(extract_copy, small=False), turned, "Extracting")
     return chooser.choose(collection)
 
 
-def scout_copy(collection: Collection, copy: tuple[int, int]) -> None:
-    collection.scout(collection.photos[copy[0]], copy[1])
+def extract_copy(collection: Collection, copy: tuple[int, int], small: bool) -> None:
+    (collection.scout if small else collection.features)(collection.photos[copy[0]], copy[1])
 
 
 def weigh(collection: Collection, pair: Pair) -> np.ndarray:
@@ -72,9 +73,11 @@ def retrieved_across(collection: Collection, parts: np.ndarray) -> set[Pair]:
     outside, count = np.flatnonzero(parts != np.bincount(parts).argmax()), len(parts)
     if not len(outside):
         return set()
-    copies = [(i, 0) for i in range(count)] + [(i, turn) for i in outside for turn in TURNS[1:]]
-    collection.for_each(scout_copy, copies, "Trying turns")
-    vectors = global_descriptors(len(copies), lambda n: collection.scout(collection.photos[copies[n][0]], copies[n][1]))
+    copies = [(i, 0) for i in range(count)] + [(i, turn) for i in outside.tolist() for turn in TURNS[1:]]
+    small = len(outside) > count / 8  # For a few photos, turning those at full size beats scouting all.
+    collection.for_each(partial(extract_copy, small=small), copies[0 if small else count :], "Trying turns")
+    describe = collection.scout if small else collection.features
+    vectors = global_descriptors(len(copies), lambda n: describe(collection.photos[copies[n][0]], copies[n][1]))
     rows = np.r_[outside, count : len(copies)]
     owners = np.array(copies)[rows, 0]
     return set(most_similar(vectors, rows, owners, lambda i: parts != parts[i], RETRIEVED))

@@ -73,7 +73,7 @@ def view_change(old: Glance, new: Glance) -> float:
     Always tracking from `old`, which must not be blank, lets no drift add up in a pause.
     """
     start, stop = old.corners, (cv2.TERM_CRITERIA_COUNT | cv2.TERM_CRITERIA_EPS, 6, 0.1)
-    end, status, _ = cv2.calcOpticalFlowPyrLK(  # type: ignore[call-overload]
+    end, status, _ = cv2.calcOpticalFlowPyrLK(
         old.levelled, new.levelled, start, None, winSize=(WINDOW, WINDOW), maxLevel=4, criteria=stop
     )
     found = status.ravel().astype(bool) & ((old.corner_patches * new.patches(end)).sum(1) > MIN_LIKENESS)

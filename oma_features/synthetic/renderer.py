@@ -46,7 +46,7 @@ class Renderer:
         origin, rays = camera_rays(K, cam_from_world, size, samples)
         hits = self.scene.run(np.broadcast_to(origin, rays.shape), rays, output=1)
         faces, depths = hits["primID"], np.where(hits["primID"] >= 0, hits["tfar"], 0)
-        sun = (self.sun / np.linalg.norm(self.sun)).astype(np.float32)
+        sun = (np.array(self.sun) / np.linalg.norm(self.sun)).astype(np.float32)
         points = cv2.transform((rays * depths[:, None])[None], np.column_stack([np.eye(3), origin + 1e-3 * sun]))[0]
         lit = self.scene.run(points, np.broadcast_to(sun, points.shape), query="OCCLUDED") < 0
         light = AMBIENT + 0.65 * (self.normals @ sun).astype(np.float32).clip(0)[faces] * lit

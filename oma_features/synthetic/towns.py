@@ -1,6 +1,7 @@
 """Procedural towns of any size: houses with rows of identical windows, among litter on a patchwork ground."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import trimesh
@@ -60,13 +61,13 @@ def house(paint: Painter, rng: Generator) -> list[Surface]:
 
 def repeated(extents: list[float], places: list[tuple], texture: np.ndarray, rng: Generator) -> Surface:
     box = trimesh.creation.box(extents)
-    copies = trimesh.util.concatenate([box.copy().apply_translation(place) for place in places])
+    copies: Any = trimesh.util.concatenate([box.copy().apply_translation(place) for place in places])
     return Surface(copies, np.tile(projected_uv(box, rng.uniform(0.6, 2.5), rng), (len(places), 1, 1)), texture)
 
 
 def thing(objects: Sequence[Surface], texture: np.ndarray, rng: Generator) -> Surface:
     if objects and rng.random() < 0.5:
-        chosen = objects[rng.integers(len(objects))]
+        chosen = objects[int(rng.integers(len(objects)))]
         mesh, uv, texture = chosen.mesh.copy(), chosen.uv, chosen.texture
     else:
         mesh = random_part(rng)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 import cv2
 import numpy as np
@@ -55,8 +56,16 @@ class TownPairs(WarpedPhotos):
     and then takes 32 MB. Held-back towns have only held-back photos, and no meshes.
     """
 
-    def __init__(self, folder: Path, crop: int = 128, towns: int = 60, rendered: float = 0.5, **ranges: float) -> None:
-        super().__init__(folder, crop, **ranges)
+    def __init__(
+        self,
+        folder: Path,
+        crop: int = 128,
+        towns: int = 60,
+        rendered: float = 0.5,
+        photo_size: int = 800,
+        **ranges: float,
+    ) -> None:
+        super().__init__(folder, crop, photo_size, **ranges)
         if rendered > 1:
             raise InputError(f"A recipe's rendered is a share from 0 to 1, not {rendered!r}")
         self.towns, self.rendered, self.meshes = towns, rendered, find_objects(folder)[0]
@@ -64,7 +73,7 @@ class TownPairs(WarpedPhotos):
 
     def render_town(self, number: int, held_back: bool) -> list[list[DepthView]]:
         rng = np.random.default_rng([number, held_back])
-        meshes = [] if held_back else rng.permutation(np.array(self.meshes))[:5]
+        meshes: Any = [] if held_back else rng.permutation(np.array(self.meshes))[:5]
         return render_town(self.held_back if held_back else self.training, [read_surface(m) for m in meshes], rng)
 
     def spot(self, rng: Generator, held_back: bool) -> list[DepthView]:
