@@ -17,5 +17,9 @@ class WeightsError(OmaError):
     """A model is unknown, or its weights cannot be had or do not fit."""
 
 
+class ClusterError(OmaError):
+    """A cluster cannot be reached, or its machines do not have what this one has."""
+
+
 class ReconstructionError(OmaError):
     """The photos gave no 3D model."""

@@ -67,6 +67,11 @@ class Store:
     def __contains__(self, key: str) -> bool:
         return self.query("SELECT 1 FROM records WHERE key = ?", key) is not None
 
+    def prefixes(self, size: int) -> bytes:
+        """The first bytes of all keys, each padded with spaces to `size`."""
+        statement = "SELECT CAST(group_concat(printf(?, key), '') AS BLOB) FROM records"
+        return self.query(statement, f"%-{size}.{size}s")[0] or b""
+
     def remember(self, key: str, compute: Callable[[], Arrays]) -> Arrays:
         """The record under `key`, computed and stored first if there is none."""
         if row := self.query("SELECT arrays FROM records WHERE key = ?", key):
