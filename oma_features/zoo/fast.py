@@ -37,7 +37,7 @@ class Accelerated(Model):
     @property
     def compute_dtype(self) -> torch.dtype:
         precision = self.config.get("precision", "auto")
-        native = precision == "auto" and self.device.type == "cpu" and has_bfloat16(self.device)
+        native = precision == "auto" and uses_bfloat16(self.device)
         return torch.bfloat16 if native or precision == "bfloat16" else torch.float32
 
     def accelerated(self) -> Self:
@@ -57,6 +57,20 @@ class Accelerated(Model):
     def train(self, mode: bool = True) -> Self:
         forget(self)
         return super().train(mode)
+
+
+def uses_bfloat16(device: torch.device) -> bool:
+    """What the precision "auto" comes to."""
+    return device.type == "cpu" and has_bfloat16(device)
+
+
+def in_float32(model: Model) -> Model:
+    """A copy in which "auto" is "float32", and so the same on every machine."""
+    model = copy.deepcopy(model)
+    for part in model.modules():
+        if isinstance(part, Accelerated) and part.config.get("precision", "auto") == "auto":
+            part.config = part.config | {"precision": "float32"}
+    return model
 
 
 def forget(model: nn.Module, *_: object) -> None:
