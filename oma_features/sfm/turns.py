@@ -72,7 +72,7 @@ def retrieved_across(collection: Collection, parts: np.ndarray) -> set[Pair]:
     outside, count = np.flatnonzero(parts != np.bincount(parts).argmax()), len(parts)
     if not len(outside):
         return set()
-    copies = [(i, 0) for i in range(count)] + [(i, turn) for i in outside for turn in TURNS[1:]]
+    copies = [(i, 0) for i in range(count)] + [(int(i), turn) for i in outside for turn in TURNS[1:]]
     collection.for_each(scout_copy, copies, "Trying turns")
     vectors = global_descriptors(len(copies), lambda n: collection.scout(collection.photos[copies[n][0]], copies[n][1]))
     rows = np.r_[outside, count : len(copies)]
