@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 __version__ = "0.1.0"
 
 _MODULES = {
-    "core.errors": ["ImageError", "InputError", "OmaError", "ReconstructionError", "WeightsError"],
+    "core.cluster.pool": ["Cluster"],
+    "core.errors": ["ClusterError", "ImageError", "InputError", "OmaError", "ReconstructionError", "WeightsError"],
     "core.types": ["Features", "Flow", "Keypoints", "Matches"],
     "descriptors.dinov2": ["DINOv2"],
     "detectors.kp2d": ["KP2D"],
@@ -78,6 +79,8 @@ _MODULES = {
 _HOMES = {name: f"{__name__}.{module}" for module, names in _MODULES.items() for name in names}
 
 if TYPE_CHECKING:
+    from oma_features.core.cluster.pool import Cluster as Cluster
+    from oma_features.core.errors import ClusterError as ClusterError
     from oma_features.core.errors import ImageError as ImageError
     from oma_features.core.errors import InputError as InputError
     from oma_features.core.errors import OmaError as OmaError

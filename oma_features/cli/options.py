@@ -48,6 +48,10 @@ SHARED = {
     "weights": Weights,
     "device": Device,
     "threads": Threads,
+    "cluster": Annotated[
+        str | None,
+        Option(metavar="ADDRESS", help="Work on Ray: local, auto or HOST:PORT. --threads is then a worker's."),
+    ],
     "seed": Seed,
 }
 

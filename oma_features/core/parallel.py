@@ -1,6 +1,6 @@
 """Running independent jobs on threads. The libraries that do the work release the GIL."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Executor, Future, ThreadPoolExecutor, wait
 from itertools import islice
 from typing import Any, TypeVar
@@ -38,7 +38,7 @@ def run_all(job: Callable[[Item], Result], items: Sequence[Item], title: str, pr
 
 def as_finished(
     pool: Executor, job: Callable[[Item], Result], items: Iterable[Item], ahead: int
-) -> Iterator[tuple[int, Result]]:
+) -> Generator[tuple[int, Result]]:
     """Each item's position and result. Only `ahead` jobs are submitted at once, and none after an error or Ctrl-C."""
     waiting, submitted = enumerate(items), dict[Future[Result], int]()
     try:

@@ -15,9 +15,10 @@ from oma_features.core.types import Features, Matches
 from oma_features.formats import hdf5
 from oma_features.geometry.two_view import verify
 from oma_features.pipelines.settings import Options, Settings
-from oma_features.sfm.collection import Collection
+from oma_features.pipelines.sites import opened_store, site_of
+from oma_features.sfm.collection import Collection, Records
 from oma_features.sfm.pairs import PairChooser
-from oma_features.sfm.store import STORE, Store
+from oma_features.sfm.store import STORE
 from oma_features.sfm.turns import plan_pairs
 
 
@@ -118,15 +119,14 @@ def collected(
     photos: list[Photo],
     unreadable: dict[str, str],
     settings: Settings,
-    store: Path | None,
+    store: PathLike | Records | None,
     kind: Callable[..., Collection] = Collection,
 ) -> Iterator[Collection]:
-    """The photos with their features extracted, and the store open and the threads set for the block."""
-    chain = settings.chain()
-    if store is not None:
-        store.parent.mkdir(parents=True, exist_ok=True)
-    with using_threads(settings.threads), Store(store) as opened:
-        yield kind(photos, unreadable, chain, opened, settings.progress)
+    """The photos with their features extracted. For the block, the store is open, and threads and cluster are set."""
+    with site_of(settings) as site:
+        chain = site.settings.chain()
+        with using_threads(settings.threads), opened_store(store) as opened:
+            yield kind(photos, unreadable, chain, opened, settings.progress, site.spread)
 
 
 def store_beside(out: Path) -> Path:

@@ -12,12 +12,14 @@ from typing import Any, TypedDict
 
 import torch
 
+from oma_features.core.cluster.pool import Cluster
 from oma_features.core.errors import InputError
 from oma_features.core.files import PathLike, read_text
 from oma_features.matchers.chain import MatchingChain
 from oma_features.zoo.checkpoints import Checkpoint
 from oma_features.zoo.dense import DenseMatcher
 from oma_features.zoo.extractors import Extractor
+from oma_features.zoo.fast import in_float32
 from oma_features.zoo.matchers import ImageMatcher, Matcher
 from oma_features.zoo.merging import Merged
 from oma_features.zoo.model import Model
@@ -59,6 +61,7 @@ class Options(TypedDict, total=False):
     weights: PathLike | None
     device: str | None
     threads: int | None
+    cluster: str | Cluster | None
     seed: int | None
     progress: bool | None
 
@@ -78,8 +81,10 @@ class Settings:
     weights: PathLike | None = None
     device: str = "auto"
     threads: int | None = None
+    cluster: str | Cluster | None = None
     seed: int = 0
     progress: bool = True
+    float32: bool = False  # Set for a cluster of which only some machines compute in bfloat16.
 
     @classmethod
     def resolve(cls, options: Options) -> "Settings":
@@ -109,6 +114,7 @@ class Settings:
             "progress": bool,
             "ratio": int | float | None,
             "device": str | torch.device,
+            "cluster": str | Cluster | None,
         }
         kinds |= dict.fromkeys(["extractor", "matcher"], str | Path | Model) | {"weights": str | Path | None}
         for name, kind in kinds.items():
@@ -140,6 +146,10 @@ class Settings:
         )
 
     def model(self, choice: PathLike | Model, **options: Any) -> Model:
+        model = self.loaded(choice, **options)
+        return in_float32(model) if self.float32 else model
+
+    def loaded(self, choice: PathLike | Model, **options: Any) -> Model:
         if isinstance(choice, Model):
             return choice
         # A name always means the same weights; what is in a folder may have changed since the last call.

@@ -38,7 +38,8 @@ class Run:
 def describing(descriptor: DescriptorLike | None, options: Options, *also_used: str) -> Iterator[Run]:
     """Work with `descriptor`; else with the extractor that an option, a preset or a file names; else with dinov2."""
     given = {name for name, value in options.items() if value is not None}
-    if unused := given & {"matcher", "ratio", "max_keypoints", "growth_rounds", "effort", "refine"} - {*also_used}:
+    foreign = {"matcher", "ratio", "max_keypoints", "growth_rounds", "effort", "refine", "cluster"}
+    if unused := given & foreign - {*also_used}:
         raise InputError(f"{min(unused)} has no part in this task: leave it out")
     if descriptor is not None and "extractor" in given:
         raise InputError("Give a descriptor or an extractor, not both")

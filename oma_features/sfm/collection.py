@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch.nn import functional as F
@@ -30,6 +30,7 @@ BLOCK = 32  # Pairs are worked through block by block, so that their images stay
 Pair = tuple[int, int]  # Positions in `Collection.photos`.
 
 
+@runtime_checkable
 class Records(Protocol):
     """What jobs may ask of the store, which on a cluster is another machine's."""
 

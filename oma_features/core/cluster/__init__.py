@@ -1,0 +1,1 @@
+"""Running jobs on Ray. Nothing here knows what the jobs are."""
