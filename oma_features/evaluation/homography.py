@@ -17,7 +17,8 @@ from oma_features.evaluation.scores import areas_under_curve, summarise
 from oma_features.formats.sequences import ImageSequence, read_sequences
 from oma_features.geometry.two_view import estimate, transformed
 from oma_features.pipelines.settings import Options, Settings
-from oma_features.sfm.collection import Collection, Pair
+from oma_features.pipelines.sites import for_scenes
+from oma_features.sfm.collection import Collection, Pair, Records
 from oma_features.zoo.matchers import ImageMatcher
 
 CORRECT_PX = 3.0
@@ -42,10 +43,10 @@ def evaluate_homography(
     left_out = [] if all_sequences else [each.folder.name for each in found if each.folder.name in LARGE]
     if len(left_out) == len(found):
         raise InputError(f"{data} holds only sequences that are left out for their size: give --all-sequences")
-    names, rows = [], []
-    for sequence in (each for each in found if each.folder.name not in left_out):
-        rows += measure_sequence(sequence, settings, store)
-        names += [name_of(sequence.folder)] * len(sequence.homographies)
+    sequences = [each for each in found if each.folder.name not in left_out]
+    by_sequence, records = zip(*for_scenes(measure_sequence, sequences, images_of, settings, store), strict=True)
+    rows = [row for each in by_sequence for row in each]
+    names = [name_of(sequence.folder) for sequence in sequences for _ in sequence.homographies]
 
     columns = {name: np.array([row[name] for row in rows]) for name in rows[0]}
     errors, matches = columns.pop("corner_error"), columns.pop("matches")
@@ -59,7 +60,7 @@ def evaluate_homography(
 
     subsets = {kind: prefix for kind, prefix in SUBSETS.items() if any(name.startswith(prefix) for name in names)}
     return {
-        **settings.record(settings.chain()),
+        **records[0],
         "protocol": {"estimator": "PoseLib homography", **RANSAC, "correct_px": CORRECT_PX, "left_out": left_out},
         "sequences": len(set(names)),
         "pairs": len(rows),
@@ -70,7 +71,14 @@ def evaluate_homography(
     }
 
 
-def measure_sequence(sequence: ImageSequence, settings: Settings, store: PathLike | None) -> list[dict[str, float]]:
+def images_of(sequence: ImageSequence) -> list[Path]:
+    return [sequence.folder / name for name in (sequence.first, *sequence.homographies)]
+
+
+def measure_sequence(
+    sequence: ImageSequence, settings: Settings, store: Records | None
+) -> tuple[list[dict[str, float]], dict[str, Any]]:
+    """A row for each pair, and how they were made."""
     photos = [read_photo(sequence.folder, name) for name in (sequence.first, *sequence.homographies)]
     chooser = ListedPairs([(sequence.first, name) for name in sequence.homographies])
     seed = settings.seed
@@ -79,7 +87,7 @@ def measure_sequence(sequence: ImageSequence, settings: Settings, store: PathLik
         def measure(here: Collection, pair: Pair) -> dict[str, float]:
             return measure_pair(here, pair, sequence.homographies[photos[pair[1]].name], seed)
 
-        return list(collection.for_pairs(measure, pairs).values())
+        return list(collection.for_pairs(measure, pairs).values()), settings.record(collection.chain)
 
 
 def measure_pair(collection: Collection, pair: Pair, H: np.ndarray, seed: int) -> dict[str, float]:

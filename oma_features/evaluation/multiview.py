@@ -3,6 +3,7 @@
 import logging
 import time
 from collections import Counter, defaultdict
+from functools import partial
 from itertools import combinations
 from pathlib import Path
 from typing import Any, Unpack
@@ -18,13 +19,14 @@ from oma_features.core.progress import progress_bar
 from oma_features.evaluation.imc.layout import keypoint_budget, ordered
 from oma_features.evaluation.keypoints import shared_keypoints
 from oma_features.evaluation.pose_scores import FAILED, average_accuracies
-from oma_features.evaluation.scenes import ListedPairs, planned
+from oma_features.evaluation.scenes import ListedPairs, planned, total
 from oma_features.evaluation.scores import summarise
 from oma_features.evaluation.truth import PosedScene, read_scenes
 from oma_features.geometry.poses import relative_pose
 from oma_features.pipelines.settings import Options, Settings
+from oma_features.pipelines.sites import for_scenes
 from oma_features.sfm.clusters import MAPPER_ERRORS
-from oma_features.sfm.collection import matches_of
+from oma_features.sfm.collection import Records, matches_of
 
 log = logging.getLogger(__name__)
 
@@ -52,41 +54,50 @@ def evaluate_multiview(
     budget = keypoint_budget(settings.max_keypoints)
     if bags is not None and bags < 1:
         raise InputError(f"bags must be at least 1, not {bags}")
-    rows, groups, computed = [], [], Counter[str]()
     with quiet_colmap():
-        scenes = read_scenes(Path(data), subset, masks=masks)
-        for scene, chosen, names in [(scene, *choose_bags(scene, bags)) for scene in scenes]:
-            used = {name for bag in chosen for name in bag}
-            photos = [photo for photo in scene.photos if photo.name in used]
-            with planned(photos, ListedPairs(names), settings, store) as (collection, pairs):
-                matches = collection.for_pairs(matches_of, pairs)
-                keypoints, indices = shared_keypoints(collection, matches, budget)
-                if scene.imc:  # The benchmark hands COLMAP the keypoints without moving them to its pixel frame.
-                    keypoints = [xy - 0.5 for xy in keypoints]
-                with progress_bar("Mapping bags", len(chosen), settings.progress) as advance:
-                    for bag in chosen:
-                        members = [i for i, photo in enumerate(photos) if photo.name in bag]
-                        place = {image: number for number, image in enumerate(members)}
-                        inside = {(place[i], place[j]): m for (i, j), m in indices.items() if {i, j} <= place.keys()}
-                        given = [photos[i] for i in members], [keypoints[i] for i in members], inside
-                        try:
-                            found = plain.map_raw_matches(*given, torch.get_num_threads(), settings.seed)
-                        except MAPPER_ERRORS as error:
-                            log.warning("The bag of %s counts as wrong: %s", ", ".join(bag), error)
-                            found = {}
-                        rows.append(score_bag(found, {name: scene.poses[name] for name in bag}))
-                        groups.append((*scene.group, f"{len(bag)}bag"))
-                        advance()
-            computed.update(collection.computed)
-
+        scenes = [(scene, *choose_bags(scene, bags)) for scene in read_scenes(Path(data), subset, masks=masks)]
+        results = for_scenes(partial(score_scene, budget), scenes, lambda each: each[0].files(), settings, store)
+    by_scene, records, counts = zip(*results, strict=True)
+    rows = [row for each in by_scene for row in each]
+    groups = [(*scene.group, f"{len(bag)}bag") for scene, chosen, _ in scenes for bag in chosen]
     return {
-        **settings.record(collection.chain),
+        **records[0],
         "protocol": {"name": "imc", **plain.RECORD, "keypoint_budget": budget, "subset": subset, "masks": bool(masks)},
         "bags": dict(Counter(group[-1] for group in groups)),
         **summarise({name: [row[name] for row in rows] for name in rows[0]}, groups, seed=settings.seed),
-        "computed": dict(computed),
+        "computed": total(counts),
         "seconds": round(time.perf_counter() - start, 2),
     }
+
+
+def score_scene(
+    budget: int,
+    bagged: tuple[PosedScene, list[list[str]], list[tuple[str, str]]],
+    settings: Settings,
+    store: Records | None,
+) -> tuple[list[dict[str, float]], dict[str, Any], Counter[str]]:
+    """A row for each bag, how they were made, and what had to be computed."""
+    (scene, chosen, names), rows = bagged, []
+    used = {name for bag in chosen for name in bag}
+    photos = [photo for photo in scene.photos if photo.name in used]
+    with quiet_colmap(), planned(photos, ListedPairs(names), settings, store) as (collection, pairs):
+        keypoints, indices = shared_keypoints(collection, collection.for_pairs(matches_of, pairs), budget)
+        if scene.imc:  # The benchmark hands COLMAP the keypoints without moving them to its pixel frame.
+            keypoints = [xy - 0.5 for xy in keypoints]
+        with progress_bar("Mapping bags", len(chosen), settings.progress) as advance:
+            for bag in chosen:
+                members = [i for i, photo in enumerate(photos) if photo.name in bag]
+                place = {image: number for number, image in enumerate(members)}
+                inside = {(place[i], place[j]): m for (i, j), m in indices.items() if {i, j} <= place.keys()}
+                given = [photos[i] for i in members], [keypoints[i] for i in members], inside
+                try:
+                    found = plain.map_raw_matches(*given, torch.get_num_threads(), settings.seed)
+                except MAPPER_ERRORS as error:
+                    log.warning("The bag of %s counts as wrong: %s", ", ".join(bag), error)
+                    found = {}
+                rows.append(score_bag(found, {name: scene.poses[name] for name in bag}))
+                advance()
+    return rows, settings.record(collection.chain), collection.computed
 
 
 def score_bag(found: Poses, true: Poses) -> dict[str, float]:

@@ -1,17 +1,18 @@
 """Scoring scans of objects: our own, or any method's COLMAP models."""
 
 import logging
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, Unpack
+from typing import Any, Unpack, cast
 
 import numpy as np
 
 from oma_features.colmap.reading import by_name, read_model
 from oma_features.core.decoding import opened, upright_size
 from oma_features.core.errors import InputError, ReconstructionError
-from oma_features.core.files import PathLike
+from oma_features.core.files import PathLike, walk
 from oma_features.core.folders import list_images
 from oma_features.core.images import load_mask
 from oma_features.core.orientation import STORED_AXES, orientation_of
@@ -21,6 +22,7 @@ from oma_features.evaluation.scores import summarise
 from oma_features.formats.checks import read_json
 from oma_features.pipelines.outputs import is_ours
 from oma_features.pipelines.settings import Options, Settings
+from oma_features.pipelines.sites import site_of
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +52,7 @@ def evaluate_object(
     has in `data`, and `cloud` and `masks` are paths within those. Without a model, each sequence is scanned from its
     first mask and its intrinsics, into `scans` if that is given.
     """
-    data, seed = Path(data), Settings.resolve(options).seed
+    data, settings = Path(data), Settings.resolve(options)
     if protocol not in (None, *PROTOCOLS):
         raise InputError(f"Unknown protocol {protocol!r}: give one of {', '.join(PROTOCOLS)}")
     if type(every) is not int or every < 1:
@@ -59,15 +61,18 @@ def evaluate_object(
         raise InputError("A cloud or masks are scored with the poses that belong to them: give --model too")
     if model is not None and scans is not None:
         raise InputError("With --model nothing is scanned: leave out --scans")
-    sequences, rows, record = find_sequences(data), {}, {}
+    sequences, seed = find_sequences(data), settings.seed
     if model is not None:
         check_results(Path(model), list(sequences), [cloud, masks])
-    with TemporaryDirectory() as scratch:
-        for name, folder in sequences.items():
+        settings = replace(settings, cluster=None)  # Nothing is scanned.
+    protocol = protocol or ("exact" if read_truth(next(iter(sequences.values()))).layout == "rendered" else "oma")
+
+    def measure(name: str, settings: Settings, _: object) -> tuple[Row, dict[str, Any]]:
+        folder, record = sequences[name], {}
+        with TemporaryDirectory() as scratch:
             truth, result = read_truth(folder), Path(model or scans or scratch, name)
-            protocol = protocol or ("exact" if truth.layout == "rendered" else "oma")
             check_truth(folder, truth, protocol, every)
-            failed = not (scan(truth, result, options) if model is None else find_model(result))
+            failed = not (scan(truth, result, cast(Options, vars(settings))) if model is None else find_model(result))
             if failed:
                 log.warning("%s has no model, and counts as a failure", folder)
             own = [given and Path("" if name == "." else result, given) for given in (cloud, masks)]
@@ -79,7 +84,15 @@ def evaluate_object(
             row = score(estimate, truth, protocol, every)
             if own[1] and truth.masks and not failed:
                 row |= mask_scores(Path(own[1]), truth, every)
-            rows[data.resolve().name if name == "." else name] = row
+        return row, record
+
+    def files(name: str) -> Iterator[Path]:
+        return (parent / file for parent, _, inside in walk(sequences[name]) for file in inside)
+
+    with site_of(settings, lambda each: [each.dense_matcher()]) as site:
+        results = dict(zip(sequences, site.for_scenes(measure, list(sequences), files, None), strict=True))
+    rows = {data.resolve().name if name == "." else name: row for name, (row, _) in results.items()}
+    record = {key: value for _, each in results.values() for key, value in each.items()}
     metrics = dict.fromkeys(metric for row in rows.values() for metric in row)
     samples = {metric: [row.get(metric, np.nan) for row in rows.values()] for metric in metrics}
     scores = summarise(samples, list(rows), seed=seed, digits=5) | summarise(samples, seed=seed, digits=5)

@@ -1,7 +1,8 @@
 """What every protocol on pairs of photos does with a scene: open it, and settle its pairs and turns."""
 
 import os
-from collections.abc import Container, Iterator, Sequence
+from collections import Counter
+from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from oma_features.core.files import PathLike
 from oma_features.core.photos import Photo
 from oma_features.pipelines.matching import collected
 from oma_features.pipelines.settings import Settings
-from oma_features.sfm.collection import Collection, Pair
+from oma_features.sfm.collection import Collection, Pair, Records
 from oma_features.sfm.pairs import PairChooser
 from oma_features.sfm.turns import plan_pairs
 
@@ -25,12 +26,20 @@ class ListedPairs(PairChooser):
 
 @contextmanager
 def planned(
-    photos: list[Photo], chooser: PairChooser, settings: Settings, store: PathLike | None
+    photos: list[Photo], chooser: PairChooser, settings: Settings, store: PathLike | Records | None
 ) -> Iterator[tuple[Collection, list[Pair]]]:
     """All the photos with their features and turns, and the pairs to match."""
-    with collected(photos, {}, settings, Path(store) if store else None) as collection:
+    with collected(photos, {}, settings, store) as collection:
         require_readable(collection.unreadable)
         yield collection, plan_pairs(collection, chooser)
+
+
+def total(counts: Iterable[Counter[str]]) -> dict[str, int]:
+    """Unlike `sum`, it keeps the zeros."""
+    together = Counter[str]()
+    for each in counts:
+        together.update(each)
+    return dict(together)
 
 
 def name_of(folder: Path, up: int = 0, known: Container[str] = ()) -> str:

@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Unpack
 
@@ -14,12 +15,13 @@ from oma_features.evaluation.estimators import ESTIMATORS, Estimator
 from oma_features.evaluation.imc.layout import COVISIBILITY, keypoint_budget
 from oma_features.evaluation.keypoints import shared_keypoints
 from oma_features.evaluation.pose_scores import FAILED, METRICS
-from oma_features.evaluation.scenes import planned
+from oma_features.evaluation.scenes import planned, total
 from oma_features.evaluation.scores import summarise
 from oma_features.evaluation.truth import PosedScene, read_scenes
 from oma_features.geometry.epipolar import require_degensac
 from oma_features.pipelines.settings import Options, Settings
-from oma_features.sfm.collection import Collection, Pair, matches_of
+from oma_features.pipelines.sites import for_scenes
+from oma_features.sfm.collection import Collection, Pair, Records, matches_of
 
 USUAL_ESTIMATOR = {"exact": "poselib", "calibrated": "opencv", "imc": "degensac"}
 
@@ -58,8 +60,6 @@ def evaluate_stereo(
     for kind, name, known in (("protocol", protocol, METRICS), ("estimator", estimator, ESTIMATORS)):
         if name is not None and name not in known:
             raise InputError(f"Unknown {kind} {name!r}: give one of {', '.join(known)}")
-    outcomes: list[Outcome] = []
-    groups, thresholds, computed = [], {}, Counter[str]()
     with quiet_colmap():
         scenes = read_scenes(Path(data), subset, pairs, masks, images)
         protocol = protocol or scenes[0].protocol
@@ -67,27 +67,21 @@ def evaluate_stereo(
         budget = keypoint_budget(settings.max_keypoints) if protocol == "imc" else None
         if method.is_degensac:
             require_degensac()
-        for scene in scenes:
-            dataset = scene.imc.dataset if scene.imc else ""
-            thresholds[dataset] = method.threshold_for(settings, dataset)
-            with planned(scene.photos, scene.chooser, settings, store) as (collection, chosen):
-                if not chosen:
-                    raise InputError(
-                        f"{'/'.join(scene.group)} has no pair to score: none is listed whose images are posed"
-                    )
-                outcomes += fit_pairs(scene, collection, chosen, method, thresholds[dataset], budget, settings.seed)
-            groups += [scene.group] * len(chosen)
-            computed.update(collection.computed)
+        thresholds = {scene.dataset: method.threshold_for(settings, scene.dataset) for scene in scenes}
+        job = partial(score_scene, method, thresholds, budget)
+        by_scene, records, counts = zip(*for_scenes(job, scenes, PosedScene.files, settings, store), strict=True)
 
+    outcomes = [outcome for each in by_scene for outcome in each]
+    groups = [scene.group for scene, each in zip(scenes, by_scene, strict=True) for _ in each]
     found, true, matches, inliers = map(np.array, zip(*outcomes, strict=True))
     samples = METRICS[protocol](found, true)
     listed = f"co-visibility {COVISIBILITY}" if scenes[0].imc else "listed" if scenes[0].listed else str(pairs)
     return {
-        **settings.record(collection.chain),
+        **records[0],
         "protocol": {
             "name": protocol,
             **method.record,
-            "threshold_px": thresholds if len(thresholds) > 1 else thresholds[dataset],
+            "threshold_px": thresholds if len(thresholds) > 1 else thresholds[scenes[0].dataset],
             "keypoint_budget": budget,
             "subset": subset,
             "pairs": listed,
@@ -99,9 +93,25 @@ def evaluate_stereo(
         **summarise(samples, groups, seed=settings.seed, digits=2 if protocol == "exact" else None),
         "mean_matches": round(float(matches.mean()), 1),
         "mean_inliers": round(float(inliers.mean()), 1),
-        "computed": dict(computed),
+        "computed": total(counts),
         "seconds": round(time.perf_counter() - start, 2),
     }
+
+
+def score_scene(
+    method: Estimator,
+    thresholds: dict[str, float],
+    budget: int | None,
+    scene: PosedScene,
+    settings: Settings,
+    store: Records | None,
+) -> tuple[list[Outcome], dict[str, Any], Counter[str]]:
+    """The outcomes, how they were made, and what had to be computed."""
+    with quiet_colmap(), planned(scene.photos, scene.chooser, settings, store) as (collection, chosen):
+        if not chosen:
+            raise InputError(f"{'/'.join(scene.group)} has no pair to score: none is listed whose images are posed")
+        outcomes = fit_pairs(scene, collection, chosen, method, thresholds[scene.dataset], budget, settings.seed)
+    return outcomes, settings.record(collection.chain), collection.computed
 
 
 def fit_pairs(

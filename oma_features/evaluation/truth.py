@@ -16,6 +16,7 @@ from oma_features.evaluation.imc.layout import ALL_TEST_SCENES, SET, SceneSet, f
 from oma_features.evaluation.scenes import ListedPairs, name_of, require_readable
 from oma_features.formats.calibrated_pairs import LISTS, CalibratedPair, find_list, read_calibrated_pairs
 from oma_features.geometry.poses import relative_pose
+from oma_features.pipelines.remote import files_of
 from oma_features.sfm.pairs import PairChooser
 
 log = logging.getLogger(__name__)
@@ -47,6 +48,13 @@ class PosedScene:
     poses: dict[str, np.ndarray] = field(default_factory=dict)
     listed: dict[tuple[str, str], CalibratedPair] = field(default_factory=dict)  # In place of cameras and poses.
     imc: SceneSet | None = None
+
+    @property
+    def dataset(self) -> str:
+        return self.imc.dataset if self.imc else ""
+
+    def files(self) -> list[Path]:
+        return files_of(self.photos)
 
     def truth(self, name0: str, name1: str) -> tuple[Camera, Camera, np.ndarray]:
         """Both cameras, and `cam1_from_cam0`."""

@@ -12,6 +12,7 @@ from oma_features.core.files import PathLike, write_json
 from oma_features.evaluation.stereo import evaluate_stereo
 from oma_features.pipelines.outputs import GENERATOR, is_ours
 from oma_features.pipelines.settings import Options, Settings
+from oma_features.pipelines.sites import cluster_of
 from oma_features.sfm.store import STORE
 from oma_features.zoo.model import Model
 
@@ -80,7 +81,8 @@ def tune(
         log.info("%s: %s %.4g", ", ".join(f"{name} {value}" for name, value in used.items()), metric, scores[metric])
         return trials[-1]
 
-    with TemporaryDirectory() as scratch:
+    with TemporaryDirectory() as scratch, cluster_of(settings) as cluster:
+        options["cluster"] = cluster
         shared = store or Path(scratch, STORE)
         for variant in variants:
             best = attempt(variant)

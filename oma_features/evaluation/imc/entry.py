@@ -12,8 +12,9 @@ import math
 import time
 import zipfile
 from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import replace
+from contextlib import closing, nullcontext, suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Unpack
@@ -21,6 +22,7 @@ from typing import Any, Unpack
 import h5py
 import numpy as np
 
+from oma_features.core.cluster.workers import WorkerLostError
 from oma_features.core.devices import using_threads
 from oma_features.core.errors import ImageError, InputError
 from oma_features.core.files import PathLike, atomic
@@ -39,8 +41,9 @@ from oma_features.geometry.epipolar import DEGENSAC, degensac, require_degensac
 from oma_features.matchers.chain import MatchingChain
 from oma_features.pipelines.outputs import GENERATOR
 from oma_features.pipelines.settings import Options, Settings
-from oma_features.sfm.collection import BLOCK, Collection, Pair
-from oma_features.sfm.store import Arrays, Store, key_of
+from oma_features.pipelines.sites import opened_store, site_of
+from oma_features.sfm.collection import BLOCK, Collection, Pair, Records
+from oma_features.sfm.store import Arrays, key_of
 from oma_features.sfm.turns import plan_pairs
 
 log = logging.getLogger(__name__)
@@ -54,15 +57,30 @@ class OutOfTimeError(Exception):
     """Work was not begun, because the time budget is spent."""
 
 
-class TimedStore(Store):
+@dataclass
+class TimedStore:
     """After its deadline, it only gives what it has."""
 
-    deadline = math.inf
+    store: Records
+    deadline: float
+
+    def __contains__(self, key: str) -> bool:
+        return key in self.store
 
     def remember(self, key: str, compute: Callable[[], Arrays]) -> Arrays:
         if time.monotonic() > self.deadline and key not in self:
             raise OutOfTimeError("The time budget was spent")
-        return super().remember(key, compute)
+        return self.store.remember(key, compute)
+
+
+@dataclass
+class Outcome:
+    """Of one scene."""
+
+    files: Files = field(default_factory=dict)
+    unreadable: dict[str, str] = field(default_factory=dict)
+    unfinished: int = 0  # Pairs.
+    failure: str | None = None
 
 
 def write_entry(
@@ -100,43 +118,73 @@ def write_entry(
     thresholds = {dataset: ESTIMATORS["degensac"].threshold_for(settings, dataset) for dataset, _ in scenes}
     config = make_config(chain, budget, thresholds, features_only, name, authors, email, description)
     report: dict[str, dict[str, Any]] = {"failed": {}, "left_out": {}, "unfinished_pairs": {}}
-    if store is not None:
-        Path(store).parent.mkdir(parents=True, exist_ok=True)
+    sizes = [len(images) ** 2 for images in scenes.values()]
 
     with (
+        site_of(settings) as site,
         TemporaryDirectory() as scratch,
         using_threads(settings.threads),
-        TimedStore(Path(store) if store else None) as timed,
+        opened_store(store) if store else nullcontext() as kept,
     ):
         folder = Path(scratch)
         (folder / CONFIG).write_text(json.dumps(config, indent=2), encoding="utf-8")
         for scene, images in scenes.items():
             write_scene(folder.joinpath(*scene), list(images), {}, blank)
         packed, packing_s = pack(folder, draft)
-        waiting = sum(len(images) ** 2 for images in scenes.values())
-        for scene, images in scenes.items():
-            label, share = "/".join(scene), len(images) ** 2 / waiting
-            timed.deadline = start + (time_budget_s or math.inf) - 2 * packing_s
-            waiting -= len(images) ** 2
+
+        def attempt(task: tuple[int, tuple[str, str]]) -> Outcome:
+            number, scene = task
+            left_s = start + (time_budget_s or math.inf) - 2 * packing_s - time.monotonic()
+            share = min(1, site.width * sizes[number] / sum(sizes[number:]))
+            job = partial(solve_scene, scenes[scene], left_s, share, budget, thresholds[scene[0]], blank)
             try:
-                collection = extracted(images, chain, timed, settings.progress)
-                report["left_out"] |= {f"{label}/{key}": cause for key, cause in collection.unreadable.items()}
-                if blank is not None:
-                    files = described(collection, blank.dtype)
-                else:
-                    files, unfinished = matched(collection, timed, share, budget, thresholds[scene[0]], settings.seed)
-                    report["unfinished_pairs"] |= {label: unfinished} if unfinished else {}
-            except Exception as error:  # Whatever it is, the other scenes still count.
-                log.warning("%s stays empty: %s", label, error)
-                report["failed"][label], files = str(error) or type(error).__name__, {}
-            if files:
-                write_scene(folder.joinpath(*scene), list(images), files, blank)
-            if not waiting or time.monotonic() - packed > 10 * packing_s:
-                packed, packing_s = pack(folder, draft)
+                return site.perform(job, scenes[scene].values(), kept)
+            except WorkerLostError as error:
+                return Outcome(failure=str(error))
+
+        with closing(site.each(attempt, enumerate(scenes))) as outcomes:
+            for done, (index, outcome) in enumerate(outcomes, 1):
+                label = "/".join(scene := list(scenes)[index])
+                report["left_out"] |= {f"{label}/{key}": cause for key, cause in outcome.unreadable.items()}
+                report["unfinished_pairs"] |= {label: outcome.unfinished} if outcome.unfinished else {}
+                if outcome.failure:
+                    log.warning("%s stays empty: %s", label, outcome.failure)
+                    report["failed"][label] = outcome.failure
+                if outcome.files:
+                    write_scene(folder.joinpath(*scene), list(scenes[scene]), outcome.files, blank)
+                if done == len(scenes) or time.monotonic() - packed > 10 * packing_s:
+                    packed, packing_s = pack(folder, draft)
     draft.replace(out)
 
     about = {"out": str(out), "scenes": len(scenes), "keypoint_budget": budget, "threshold_px": thresholds}
     return settings.record(chain) | about | report | {"seconds": round(time.monotonic() - start, 2)}
+
+
+def solve_scene(
+    images: dict[str, Path],
+    left_s: float,
+    share: float,
+    budget: int,
+    threshold_px: float,
+    blank: np.ndarray | None,
+    settings: Settings,
+    store: Records | None,
+) -> Outcome:
+    outcome = Outcome()
+    with opened_store(store) as opened:
+        timed = TimedStore(opened, time.monotonic() + left_s)
+        try:
+            collection = extracted(images, settings.chain(), timed, settings.progress)
+            outcome.unreadable = collection.unreadable
+            if blank is not None:
+                outcome.files = described(collection, blank.dtype)
+            else:
+                outcome.files, outcome.unfinished = matched(
+                    collection, timed, share, budget, threshold_px, settings.seed
+                )
+        except Exception as error:  # Whatever it is, the other scenes still count.
+            outcome.failure = str(error) or type(error).__name__
+    return outcome
 
 
 def check_target(out: Path) -> None:
@@ -161,7 +209,7 @@ def blank_descriptor(chain: MatchingChain) -> np.ndarray:
     return np.zeros((1, size), np.float32 if 4 * size <= MAX_DESCRIPTOR_BYTES else np.float16)
 
 
-def extracted(images: dict[str, Path], chain: MatchingChain, store: Store, progress: bool) -> Collection:
+def extracted(images: dict[str, Path], chain: MatchingChain, store: Records, progress: bool) -> Collection:
     photos, unreadable = [], {}
     for path in images.values():
         try:

@@ -4,6 +4,8 @@ import logging
 import math
 import tempfile
 import time
+from collections.abc import Callable
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Unpack
@@ -15,14 +17,16 @@ from oma_features.core.errors import InputError
 from oma_features.core.files import PathLike
 from oma_features.evaluation.drafts import draft_for
 from oma_features.evaluation.kaggle.layouts import LABELS, SAMPLE, Sample, read_samples
-from oma_features.evaluation.kaggle.schedule import solve_in_time
+from oma_features.evaluation.kaggle.schedule import share_time, solve_in_time
 from oma_features.evaluation.kaggle.solving import Solution, solve_folder, solve_pairs
 from oma_features.evaluation.kaggle.tables import write_table
 from oma_features.evaluation.kaggle.years import OUTLIERS, Year, read_entry
 from oma_features.pipelines.settings import Options, Settings
+from oma_features.pipelines.sites import opened_store, site_of
+from oma_features.sfm.collection import Records
 from oma_features.sfm.mapping import MAPPERS
 from oma_features.sfm.pairs import METHODS
-from oma_features.sfm.store import STORE, Store
+from oma_features.sfm.store import STORE
 
 log = logging.getLogger(__name__)
 
@@ -88,27 +92,43 @@ def write_entry(
     record = settings.record(replace(settings, device="cpu").chain())
     record["settings"] |= {"device": str(find_device(settings.device)), "pairs": pairs, "mapper": mapper}
     if store is not None:
-        Path(store).parent.mkdir(parents=True, exist_ok=True)
-        with Store(Path(store)):  # Likewise for a store that cannot be used.
+        with opened_store(store):  # Likewise for a store that cannot be used.
             pass
-    entry.write(draft)
 
     groups: dict[str, list[int]] = {}
     for row, sample in enumerate(entry.samples):
         groups.setdefault(sample.group, []).append(row)
     paths, errors, cut_short = [sample.images for sample in entry.samples], dict[int, str](), set(groups)
-    with tempfile.TemporaryDirectory() as scratch:
+    deadline = start + USED_SHARE * (time_budget_s or math.inf) - RESERVE_S
 
-        def solve(rows: list[int], until: float) -> Solution:
-            images: dict[int, Any] = {row: paths[row] for row in rows}
+    def job_for(rows: list[int], planned_s: float) -> Callable[[Settings, Any], Solution]:
+        images: dict[int, Any] = {row: paths[row] for row in rows}
+
+        def solve(settings: Settings, kept: Path | Records | None) -> Solution:
+            until = time.monotonic() + planned_s  # Each machine has its own clock.
             if year.number == 2022:
                 return solve_pairs(images, settings, until)
-            kept = Path(store or Path(scratch, STORE))
             return solve_folder(images, settings, until, pairs=pairs, mapper=mapper, store=kept)
 
-        for name, solution in solve_in_time(
-            groups, solve, start + USED_SHARE * (time_budget_s or math.inf) - RESERVE_S
-        ):
+        return solve
+
+    def solve_here(rows: list[int], until: float) -> Solution:
+        return job_for(rows, until - time.monotonic())(settings, kept)
+
+    def attempt(rows: list[int], planned_s: float, allowed_s: float) -> Solution:
+        files = [path for row in rows for path in paths[row]]
+        return site.perform(job_for(rows, planned_s), files, opened, time.monotonic() + allowed_s)
+
+    with ExitStack() as stack:
+        site = stack.enter_context(site_of(settings))
+        kept = Path(store or Path(stack.enter_context(tempfile.TemporaryDirectory()), STORE))
+        entry.write(draft)
+        if settings.cluster is None:
+            solutions = solve_in_time(groups, solve_here, deadline)
+        else:
+            opened = stack.enter_context(opened_store(kept))
+            solutions = share_time(groups, attempt, deadline, site)
+        for name, solution in stack.enter_context(closing(solutions)):
             entry.take(groups[name], solution)
             entry.write(draft)
             errors |= solution.errors

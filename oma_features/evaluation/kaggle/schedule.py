@@ -5,42 +5,69 @@ The work is done in a second process, since nothing else survives a crash in nat
 
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from concurrent.futures import BrokenExecutor
+from contextlib import closing
 
+from oma_features.core.errors import ClusterError
 from oma_features.evaluation.kaggle.solving import Solution, reason
 from oma_features.evaluation.kaggle.worker import start_worker
+from oma_features.pipelines.sites import Site, in_turn
 
 PLANNED_SHARE = 0.85  # Of a group's time: the last adjustment cannot be cut short.
 OVERRUN, PATIENCE_S = 3, 60.0  # A group is stopped at that many times its share, but not before that many seconds.
 
 Solver = Callable[[list[int], float], Solution]  # Takes the rows, and a deadline on `time.monotonic`.
+Attempt = Callable[[list[int], float, float], Solution]  # Takes the rows, the seconds planned, and those allowed.
 
 
-def solve_in_time(groups: Mapping[str, list[int]], solver: Solver, deadline: float) -> Iterator[tuple[str, Solution]]:
-    """Each group's solution as it comes, small groups first. What was cut short comes again if time is left."""
+def solve_in_time(groups: Mapping[str, list[int]], solver: Solver, deadline: float) -> Generator[tuple[str, Solution]]:
+    """`share_time` with one worker process on this machine."""
     worker = start_worker()
+
+    def attempt(rows: list[int], planned: float, allowed: float) -> Solution:
+        nonlocal worker
+        try:
+            future = worker.submit(solver, rows, time.monotonic() + planned)
+            return future.result(None if allowed == math.inf else allowed)
+        except Exception:
+            worker.shutdown(kill_workers=True)  # An error on a GPU spoils the process too.
+            worker = start_worker()
+            raise
+
     try:
-        for _ in range(2):
-            waiting, groups = dict(sorted(groups.items(), key=lambda item: len(item[1]))), {}
-            rows_left = sum(map(len, waiting.values()))
-            for name, rows in waiting.items():
-                if (left := deadline - time.monotonic()) <= 0:
-                    return
-                share, rows_left = left * len(rows) / rows_left, rows_left - len(rows)
-                limit = min(left, max(OVERRUN * share, PATIENCE_S))
-                try:
-                    future = worker.submit(solver, rows, time.monotonic() + PLANNED_SHARE * share)
-                    solution = future.result(None if limit == math.inf else limit)
-                except Exception as error:
-                    crashed = isinstance(error, BrokenExecutor)
-                    cause = "The process crashed, or ran out of memory" if crashed else reason(error)
-                    late = isinstance(error, TimeoutError)
-                    solution = Solution(unfinished=rows) if late else Solution(errors=dict.fromkeys(rows, cause))
-                    worker.shutdown(kill_workers=True)  # An error on a GPU spoils the process too.
-                    worker = start_worker()
-                if solution.unfinished:
-                    groups[name] = solution.unfinished
-                yield name, solution
+        yield from share_time(groups, attempt, deadline)
     finally:
         worker.shutdown(kill_workers=True)
+
+
+def share_time(
+    groups: Mapping[str, list[int]], attempt: Attempt, deadline: float, site: Site | None = None
+) -> Generator[tuple[str, Solution]]:
+    """Each group's solution as it comes, small groups first. What was cut short comes again if time is left."""
+    each, width = (in_turn, 1) if site is None else (site.each, site.width)
+
+    def solve(task: tuple[list[int], int]) -> Solution | None:
+        rows, rows_left = task
+        if (left := deadline - time.monotonic()) <= 0:
+            return None
+        share = left * min(1, width * len(rows) / rows_left)
+        try:
+            return attempt(rows, PLANNED_SHARE * share, min(left, max(OVERRUN * share, PATIENCE_S)))
+        except ClusterError:
+            raise
+        except TimeoutError:
+            return Solution(unfinished=rows)
+        except Exception as error:
+            cause = "The process crashed, or ran out of memory" if isinstance(error, BrokenExecutor) else reason(error)
+            return Solution(errors=dict.fromkeys(rows, cause))
+
+    for _ in range(2):
+        waiting, groups = sorted(groups.items(), key=lambda item: len(item[1])), {}
+        tasks = [(rows, sum(len(later) for _, later in waiting[i:])) for i, (_, rows) in enumerate(waiting)]
+        with closing(each(solve, tasks)) as solutions:
+            for index, solution in solutions:
+                if solution is not None:
+                    if solution.unfinished:
+                        groups[waiting[index][0]] = solution.unfinished
+                    yield waiting[index][0], solution

@@ -21,6 +21,7 @@ from oma_features.matchers.chain import MatchingChain
 from oma_features.pipelines.matching import collected
 from oma_features.pipelines.settings import Settings
 from oma_features.sfm.clusters import map_clusters
+from oma_features.sfm.collection import Records
 from oma_features.sfm.pairs import PairChooser
 from oma_features.sfm.tracks import build_tracks
 from oma_features.sfm.view_graph import build_view_graph
@@ -69,7 +70,13 @@ def fundamental_matrix(paths: Sequence[Path], chain: MatchingChain, settings: Se
 
 
 def solve_folder(
-    images: dict[int, Sequence[Path]], settings: Settings, deadline: float, *, pairs: str, mapper: str, store: Path
+    images: dict[int, Sequence[Path]],
+    settings: Settings,
+    deadline: float,
+    *,
+    pairs: str,
+    mapper: str,
+    store: Path | Records | None,
 ) -> Solution:
     start, solution = time.monotonic(), Solution()
     rows, photos = {str(path): row for row, (path,) in images.items()}, []
