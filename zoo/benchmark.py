@@ -27,6 +27,7 @@ sys.path.append(str(DATA.parent / "tools"))  # The independent scorer, the peers
 from accuracy import Accuracy  # noqa: E402
 from objects import Objects  # noqa: E402
 from speed import Speed  # noqa: E402
+from workers import Workers  # noqa: E402
 
 
 def main() -> None:
@@ -37,6 +38,7 @@ def main() -> None:
     parser.add_argument("--weights", type=Path, default=HERE.parent / ".venv" / "peer-weights")
     parser.add_argument("--scans", type=Path, help="A new folder in which to keep the object scans.")
     parser.add_argument("--before", type=Path, help="A run of the recipe dense.photos, to compare dense.oma with.")
+    parser.add_argument("--photos", type=Path, default=DATA / "objects/buddha/images", help="For the table workers.")
     arguments = parser.parse_args()
     torch.set_num_threads(arguments.threads)
     cv2.setNumThreads(arguments.threads)
@@ -46,7 +48,7 @@ def main() -> None:
         oma.demo(folder, progress=False, max_size=320)
     accuracy, scratch = Accuracy(DATA, arguments.weights, arguments.threads), tempfile.TemporaryDirectory()
     objects = Objects(accuracy, arguments.scans or Path(scratch.name), arguments.before)
-    tables = accuracy.tables() | Speed(DATA).tables() | objects.tables()
+    tables = accuracy.tables() | Speed(DATA).tables() | objects.tables() | Workers(arguments.photos).tables()
     if unknown := set(arguments.tables) - tables.keys():
         parser.error(f"There is no table {min(unknown)!r}: give any of {', '.join(tables)}")
     for name in arguments.tables or tables:
