@@ -85,7 +85,7 @@ def read_text(path: Path) -> str:
     """As editors and spreadsheets save it. Every line end becomes a line feed."""
     try:
         # It goes by the byte order mark, then this order. Statistical detectors take some valid UTF-8 for Windows-1252.
-        found = UnicodeDammit(path.read_bytes() or "", user_encodings=["utf-8", "cp1252"])
+        found = UnicodeDammit(cast(bytes, path.read_bytes() or ""), user_encodings=["utf-8", "cp1252"])
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}") from error
     known = found.original_encoding in (None, "utf-8", "utf-16le", "utf-16be", "cp1252")

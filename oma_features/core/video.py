@@ -56,9 +56,9 @@ class Converter:
         return frame.to_ndarray(format="rgb24", width=width, threads=self.threads)
 
     def new_tone_map(self) -> Any:
-        import av
+        from av.filter import Graph
 
-        graph, to_srgb = av.filter.Graph(), "out_transfer=iec61966-2-1:out_primaries=bt709:intent=perceptual"
+        graph, to_srgb = Graph(), "out_transfer=iec61966-2-1:out_primaries=bt709:intent=perceptual"
         steps = graph.add("scale", to_srgb), graph.add("format", "rgb24"), graph.add("buffersink")
         graph.link_nodes(graph.add_buffer(template=self.stream), *steps).configure()
         return graph
