@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import combinations
 
 import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
@@ -32,7 +33,8 @@ THRESHOLDS_PX = {"essential": 1.0, "fundamental": 3.0}  # The second leaves room
 STILL_CORRELATION = 0.75
 STRONG_INLIERS = 50
 FURTHER_ROUNDS = 3
-SOLID_INLIERS, WIDENED = 60, 6
+SOLID_INLIERS, AMPLE_SHARE = 60, 0.15  # The share is of `max_keypoints`.
+WIDENED = 6  # Pairs for each weak photo.
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,7 +104,7 @@ def build_view_graph(
         if chooser.listed is None:
             yield borrowed_pairs(collection.photos, graph.inlier_counts, graph.match_counts), 0
         if collection.chain.can_widen:
-            yield weak_links(graph), min(2, collection.chain.effort + 1)
+            yield weak_links(graph, AMPLE_SHARE * collection.chain.max_keypoints), min(2, collection.chain.effort + 1)
 
     def count(here: Collection, pair: Pair, effort: int) -> tuple[int, int]:
         edge = verify_pair(here, views, pair, seed, effort)
@@ -121,16 +123,17 @@ def build_view_graph(
     return graph
 
 
-def weak_links(graph: ViewGraph) -> list[Pair]:
-    """Each photo's likeliest pairs with other parts, where a part is held together by triangles of solid pairs.
+def weak_links(graph: ViewGraph, ample: float) -> list[Pair]:
+    """The likeliest pairs of each photo outside the largest rigid part. That photo comes second, to be rotated.
 
-    The photo outside the largest part comes second, since only second photos are rotated.
+    Two pairs with a photo in common fix each other's scale if both have `ample` inliers, or a third closes a triangle.
     """
     solid = neighbours({pair: count for pair, count in graph.inlier_counts.items() if count >= SOLID_INLIERS})
     parts, chosen = DisjointSet(map(frozenset, graph.inlier_counts)), []
-    for first, second in graph.inlier_counts:
-        for third in solid[first].keys() & solid[second].keys() if second in solid[first] else ():
-            parts.merge(frozenset((first, second)), frozenset((first, third)))
+    for photo, partners in solid.items():
+        for first, second in combinations(partners, 2):
+            if second in solid[first] or min(partners[first], partners[second]) >= ample:
+                parts.merge(frozenset((photo, first)), frozenset((photo, second)))
     largest = set[int]().union(*max(parts.subsets(), key=len, default=()))
     asked = Counter[int]()
     for pair in sorted(
