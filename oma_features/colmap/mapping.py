@@ -61,7 +61,8 @@ class Mapper:
                 grow(mapper, model, options, lambda: None)
                 mapper.complete_and_merge_tracks(options.get_triangulation())
                 mapper.end_reconstruction(False)
-                self.polish(model, poses_held(model) if model.compute_num_observations() > FULL_POLISH_UP_TO else None)
+                large = model.compute_num_observations() > FULL_POLISH_UP_TO
+                self.polish(model, poses_held(model) if large else None, steps=3 if large else 0)
                 whole.append(model)
                 posed.update(model.reg_image_ids())
         return largest_first(whole)
@@ -104,7 +105,9 @@ class Mapper:
         adjustment.ceres.solver_options.function_tolerance = 1e-3
         return options
 
-    def polish(self, model: Reconstruction, held: pycolmap.BundleAdjustmentConfig | None = None) -> None:
+    def polish(
+        self, model: Reconstruction, held: pycolmap.BundleAdjustmentConfig | None = None, steps: int = 0
+    ) -> None:
         """A last bundle adjustment, with a robust loss, which COLMAP's own last one lacks. `held` says what stays."""
         options = pycolmap.BundleAdjustmentOptions(print_summary=False)
         options.refine_focal_length = options.refine_extra_params = not self.fixed_intrinsics
@@ -112,7 +115,7 @@ class Mapper:
         options.ceres.loss_function_scale = POLISH_SCALE_PX * self.zoom
         solver = options.ceres.solver_options
         solver.num_threads, solver.function_tolerance = self.threads, 3e-4
-        solver.max_num_iterations = 15 if self.fixed_intrinsics else 40
+        solver.max_num_iterations = steps or (15 if self.fixed_intrinsics else 40)
         config = held or pycolmap.BundleAdjustmentConfig()
         for image_id in model.reg_image_ids():
             config.add_image(image_id)
