@@ -26,6 +26,7 @@ sys.path.append(str(DATA.parent / "tools"))  # The independent scorer, the peers
 
 from accuracy import Accuracy  # noqa: E402
 from objects import Objects  # noqa: E402
+from scale import Scale  # noqa: E402
 from speed import Speed  # noqa: E402
 from workers import Workers  # noqa: E402
 
@@ -39,6 +40,7 @@ def main() -> None:
     parser.add_argument("--scans", type=Path, help="A new folder in which to keep the object scans.")
     parser.add_argument("--before", type=Path, help="A run of the recipe dense.photos, to compare dense.oma with.")
     parser.add_argument("--photos", type=Path, default=DATA / "objects/buddha/images", help="For the table workers.")
+    parser.add_argument("--towns", type=Path, help="A folder in which to keep the rendered sets of the table scale.")
     arguments = parser.parse_args()
     torch.set_num_threads(arguments.threads)
     cv2.setNumThreads(arguments.threads)
@@ -49,6 +51,7 @@ def main() -> None:
     accuracy, scratch = Accuracy(DATA, arguments.weights, arguments.threads), tempfile.TemporaryDirectory()
     objects = Objects(accuracy, arguments.scans or Path(scratch.name), arguments.before)
     tables = accuracy.tables() | Speed(DATA).tables() | objects.tables() | Workers(arguments.photos).tables()
+    tables |= Scale(arguments.towns or Path(scratch.name), arguments.threads).tables()
     if unknown := set(arguments.tables) - tables.keys():
         parser.error(f"There is no table {min(unknown)!r}: give any of {', '.join(tables)}")
     for name in arguments.tables or tables:
