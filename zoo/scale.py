@@ -51,6 +51,7 @@ def ours(folder: Path, out: Path, threads: int) -> dict[str, float]:
 def colmap(folder: Path, out: Path, threads: int) -> dict[str, float]:
     """What COLMAP's manual advises for this size: a vocabulary tree, and the global mapper.
 
+    SIFT skips its enlarged first octave, which is several times as fast and poses as many.
     Building the tree is not timed, since users would download one.
     """
     database, start = out / "database.db", time.perf_counter()
@@ -58,6 +59,7 @@ def colmap(folder: Path, out: Path, threads: int) -> dict[str, float]:
         camera_model="PINHOLE", camera_params=f"{FOCAL},{FOCAL},{SIZE[0] / 2},{SIZE[1] / 2}"
     )
     sift = pycolmap.FeatureExtractionOptions(num_threads=threads)
+    sift.sift.first_octave, sift.sift.max_num_features = 0, 2048
     pycolmap.extract_features(database, folder / "images", [], pycolmap.CameraMode.SINGLE, reader, sift)
     extracted = time.perf_counter() - start
     with pycolmap.Database.open(database) as opened:
@@ -77,7 +79,7 @@ def colmap(folder: Path, out: Path, threads: int) -> dict[str, float]:
     print(f"COLMAP: extracted after {extracted:.0f} s, matched after {matched:.0f} s", file=sys.stderr, flush=True)
     options = pycolmap.GlobalPipelineOptions(num_threads=threads, random_seed=0)
     options.mapper.bundle_adjustment.refine_focal_length = options.mapper.bundle_adjustment.refine_extra_params = False
-    options.mapper.track_required_tracks_per_view = 200  # Much faster than all tracks, at no loss here.
+    options.mapper.track_required_tracks_per_view = 200  # Its own thinning.
     pycolmap.global_mapping(database, folder / "images", out / "sparse", options)
     return {"matched": matched, "total": time.perf_counter() - start}
 

@@ -32,6 +32,7 @@ class Architecture:
 ARCHITECTURES = {
     "base": Architecture((32, 64, 128, 256)),  # The authors' v0.
     "small": Architecture((8, 24, 48, 64), head_width=64, descriptor_size=128),
+    # Descriptors also read the coarsest map, and so see three times as far.
     "small-wide": Architecture((8, 24, 48, 64), head_width=64, descriptor_size=128, described_stages=(1, 2, 3)),
     "vgg": Architecture(  # The authors' v1.
         (64, 128, 256, 512),
@@ -68,12 +69,12 @@ class Encoding:
 
 
 class LANet(Extractor):
-    """`architecture` is "base", "small" or "vgg". Keypoints within `suppression_px` of a better one are dropped."""
+    """`architecture` is one of `ARCHITECTURES`. Keypoints within `suppression_px` of a better one are dropped."""
 
     family = "lanet"
     checkpoints = (
         shipped("lanet.oma", CITATION, architecture="base"),
-        shipped("lanet.oma-small", CITATION, architecture="small"),
+        shipped("lanet.oma-small", CITATION, architecture="small-wide"),
         authors(
             "v0",
             "base",
