@@ -20,6 +20,10 @@ def with_random_weights(name):
         model(images)
     elif cls.kind == "image matcher":
         model.match(*images)
+    if cls.family == "dedode":  # Its softmax over the whole image would leave one keypoint, perhaps in the padding.
+        for layer in model.net.detector.decoder.layers.values():
+            for parameter in layer.out_conv.parameters():
+                parameter *= 0.1
     for hook in hooks:
         hook.remove()
     return model

@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 import oma_features as oma
-from oma_features.sfm import pairs
+from oma_features.sfm import pairs, screening
 from tests.helpers import SIZE, K, contents, model_poses, open_as_colmap_3, pose_errors, save_tagged, write_truth
 
 FAST = {"preset": "fast", "max_keypoints": 512}
@@ -172,7 +172,9 @@ def test_extending_adds_true_poses_and_changes_nothing(sift_model, rendered, pho
 
 @pytest.mark.parametrize("listed", [False, True])
 def test_extending_with_retrieved_or_listed_pairs(sift_model, rendered, tmp_path, monkeypatch, listed):
-    monkeypatch.setattr(pairs, "EXHAUSTIVE_UP_TO", 2)
+    monkeypatch.setattr(pairs, "MATCH_ALL_UP_TO", 2)
+    monkeypatch.setattr(pairs, "SCREEN_ALL_UP_TO", 2)
+    monkeypatch.setattr(screening, "PARTNERS", 2)
     monkeypatch.setattr(pairs, "RETRIEVED", 2)
     (tmp_path / "pairs.txt").write_text("2.png 4.png\n3.png 4.png\n4.png 5.png\n3.png 5.png\n")
     how = tmp_path / "pairs.txt" if listed else "auto"

@@ -11,7 +11,7 @@ import oma_features as oma
 from oma_features.geometry.grouping import group_points
 from oma_features.geometry.local_affine import filter_matches, nearest_rows
 from oma_features.matchers import nearest
-from tests.helpers import K, motion, motion_error
+from tests.helpers import K, motion, motion_error, run_python
 
 WARP = np.array([[0.85, 0.22, 5], [-0.12, 1.05, 12], [2e-4, 1e-4, 1]])
 
@@ -57,6 +57,26 @@ def test_neighbours_equal_those_of_a_tree(count):
     asked = min(24, count - 1)
     assert (nearest_rows(points, asked) == cKDTree(points).query(points, asked + 1)[1][:, 1:]).mean() > 0.999
     assert nearest_rows(np.ones((count, 4), np.float32), asked).shape == (count, asked)
+
+
+def test_ends_that_are_not_finite_are_refused(image):
+    xy = np.full((9, 2), np.nan)
+    with pytest.raises(oma.InputError, match="not finite"):
+        oma.refine(as_matches(xy, xy), image, image)
+
+
+def test_loops_give_the_same_bytes_when_compiled_as_from_the_cache(image, tmp_path):
+    np.save(tmp_path / "grey.npy", image[..., 1] / np.float32(255))
+    code = """
+import hashlib, sys, numpy as np
+from oma_features.geometry.alignment import align
+grey, xy = np.load(sys.argv[1]), np.random.default_rng(0).uniform(20, 280, (500, 2)).astype("f4")
+found = align(grey, np.sqrt(grey), xy, xy + 0.6, np.tile(np.eye(2, dtype="f4"), (500, 1, 1)))
+print((found[2] > 0.9).sum() > 100, hashlib.sha256(b"".join(each.tobytes() for each in found)).hexdigest())
+"""
+    first, second = (run_python(code, tmp_path / "grey.npy", NUMBA_CACHE_DIR=str(tmp_path)).stdout for _ in range(2))
+    assert first.startswith("True")
+    assert first == second
 
 
 def test_identical_descriptors_match_once_or_not_at_all():

@@ -1,6 +1,7 @@
 import signal
 import threading
 import time
+from functools import partial
 
 import pytest
 
@@ -41,7 +42,11 @@ def interrupt():
 
 
 @pytest.mark.parametrize(("stop", "error"), [(fail, ZeroDivisionError), (interrupt, KeyboardInterrupt)])
-def test_an_error_or_ctrl_c_stops_the_rest(stop, error):
+def test_an_error_or_ctrl_c_stops_the_rest(stop, error, request):
+    # A shell starts its background jobs with Ctrl-C ignored.
+    request.addfinalizer(
+        partial(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.default_int_handler))
+    )
     items = Watched(range(10_000))
     with using_threads(3), pytest.raises(error):
         run_all(lambda item: stop() if item == 10 else time.sleep(0.01), items, "", False)

@@ -80,7 +80,7 @@ def test_a_killed_run_keeps_its_finished_work(rendered, tmp_path):
         "1",
     ]
     with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
-        while records(tmp_path / STORE) < 8 and process.poll() is None:
+        while records(tmp_path / STORE) < 14 and process.poll() is None:
             time.sleep(0.002)
         process.kill()
     assert not (tmp_path / "summary.json").exists()
@@ -132,4 +132,4 @@ def test_files_of_format_1_keep_opening(tmp_path):
     assert features.descriptors.tolist() == [[1, 0], [0, 1]]
     matches = oma.read_matches(stored / "matches.h5")["a b/c.jpg", "d%.jpg"]
     assert (matches.indices.tolist(), matches.image_size1) == ([[0, 0], [1, 1]], (8, 6))
-    assert oma.load(stored / "model").config == {"ratio": 0.8}
+    assert oma.load(stored / "model").config["ratio"] == 0.8

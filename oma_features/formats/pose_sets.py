@@ -78,7 +78,7 @@ def read_onepose(data: Path) -> list[ScannedObject]:
         # In the order of their names as text, 10 before 2, since that decides which frames the authors scored.
         for image in listed("the second video's frames", second / "color", "*.png")[::ONEPOSE_STRIDE]:
             K = read_calibration(existing("intrinsics", second / "intrin_ba" / f"{image.stem}.txt")).K
-            with expected("a 4×4 pose", path := second / "poses_ba" / f"{image.stem}.txt"):
+            with expected("a 4×4 pose", path := existing("a pose", second / "poses_ba" / f"{image.stem}.txt")):
                 targets.append(Target(image, K, np.loadtxt(read_text(path).splitlines()).reshape(4, 4)[:3]))
         points = existing("the 3D points", data / ONEPOSE_MODELS / folder.name / "anno" / "anno_3d_average.npz")
         annotations = listed("the first video's keypoints", first / "anno_loftr", "*.json")

@@ -15,6 +15,9 @@ _V, _U = np.mgrid[-RADIUS : RADIUS + 1, -RADIUS : RADIUS + 1].reshape(2, -1).ast
 _WEIGHTS = np.exp(-(_U**2 + _V**2) / (2 * 4.5**2)).astype(np.float32)
 _WEIGHTS /= _WEIGHTS.sum()
 
+# Left as calls, these would round one way in the process that compiles them, and another way from the cache.
+helper = numba.njit(nogil=True, fastmath=True, error_model="numpy", forceinline=True)
+
 
 @numba.njit(cache=True, nogil=True, fastmath=True, error_model="numpy")
 def align(
@@ -83,7 +86,7 @@ def correlations_in_place(image0: np.ndarray, image1: np.ndarray, xy: np.ndarray
     return correlations
 
 
-@numba.njit(cache=True, nogil=True, fastmath=True, error_model="numpy")
+@helper
 def read_template(image: np.ndarray, column: int, row: int, basis: np.ndarray, normal: np.ndarray) -> bool:
     """Fill `basis` with the patch's six derivatives, a constant and the patch itself, standardised.
 
@@ -133,7 +136,7 @@ def read_template(image: np.ndarray, column: int, row: int, basis: np.ndarray, n
     return True
 
 
-@numba.njit(cache=True, nogil=True, fastmath=True, error_model="numpy")
+@helper
 def compare(
     image: np.ndarray,
     x: float,
@@ -169,7 +172,7 @@ def compare(
     return sums[7]
 
 
-@numba.njit(cache=True, nogil=True, fastmath=True, error_model="numpy")
+@helper
 def standardise(patch: np.ndarray) -> float:
     """Give the patch a weighted mean of 0 and deviation of 1, in place. Returns the deviation that it had."""
     mean = variance = np.float32(0)

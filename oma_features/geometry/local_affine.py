@@ -3,6 +3,8 @@
 import numba
 import numpy as np
 
+from oma_features.core.errors import InputError
+
 NEIGHBOURS = 24
 MIN_SUPPORTERS = 4  # Two of them define the map. Few suffice, since alignment is a second test.
 TRIALS = 40
@@ -14,6 +16,8 @@ def filter_matches(xy0: np.ndarray, xy1: np.ndarray) -> tuple[np.ndarray, np.nda
     if len(xy0) <= MIN_SUPPORTERS:
         return np.empty(0, int), np.empty((0, 2, 2), np.float32)
     joint = np.hstack([xy0, xy1]).astype(np.float32)
+    if not (np.abs(joint) < 1e9).all():
+        raise InputError("The matches have ends that are not finite")
     supporters, affines = fit_affines(joint, nearest_rows(joint, min(NEIGHBOURS, len(joint) - 1)))
     rows = np.flatnonzero(supporters >= MIN_SUPPORTERS)
     return rows, affines[rows]
@@ -104,7 +108,7 @@ def fit_affines(joint: np.ndarray, neighbours: np.ndarray) -> tuple[np.ndarray, 
     return supporters, affines
 
 
-@numba.njit(cache=True, nogil=True)
+@numba.njit(nogil=True, forceinline=True)
 def plausible(a: float, b: float, c: float, d: float) -> bool:
     """Whether [[a, b], [c, d]] could relate two views of a surface: no mirror, and limited zoom and tilt."""
     det = a * d - b * c

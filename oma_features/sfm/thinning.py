@@ -15,6 +15,8 @@ PER_PAIR = 60
 
 def thinned(keypoints: Sequence[np.ndarray], pairs: Sequence[VerifiedPair]) -> list[VerifiedPair]:
     """The matches of the longest tracks: a few in each cell of each image, and enough of each pair to keep it."""
+    if not pairs:
+        return []
     starts, labels = track_labels(keypoints, pairs)
     lengths, images = np.bincount(labels), np.repeat(np.arange(len(keypoints)), np.diff(starts))
     # A track that meets one image twice has joined different points.
