@@ -14,7 +14,7 @@ from PIL import Image
 import oma_features as oma
 from oma_features.core.files import exclusive
 from oma_features.pipelines import outputs
-from oma_features.sfm import pairs, screening
+from oma_features.sfm import pairs
 from oma_features.sfm.tracks import merge_matches
 from oma_features.sfm.view_graph import Edge
 from oma_features.synthetic.renderer import Renderer
@@ -207,7 +207,7 @@ def test_every_model_is_returned_and_every_left_out_image_explained(two_scenes, 
 @pytest.mark.pitfall(8)
 def test_retrieval_pairs_each_photo_with_its_own_scene(two_scenes, tmp_path, monkeypatch):
     monkeypatch.setattr(pairs, "RETRIEVED", 2)
-    monkeypatch.setattr(screening, "PARTNERS", 2)
+    monkeypatch.setattr(pairs, "LOOP_ROUNDS", 0)
     oma.match_folder(two_scenes, tmp_path / "matches.h5", pairs="retrieval")
     chosen = oma.read_matches(tmp_path / "matches.h5")
     assert len(chosen) >= 10
