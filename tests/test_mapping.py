@@ -13,6 +13,7 @@ from oma_features.colmap.native import quiet_colmap
 from oma_features.core.photos import read_photos
 from oma_features.pipelines.matching import collected
 from oma_features.pipelines.settings import Settings
+from oma_features.sfm import mapping
 from oma_features.sfm.mapping import map_tracks
 from oma_features.sfm.pairs import PairChooser
 from oma_features.sfm.thinning import GRID, PER_CELL, PER_PAIR, cells_of, thinned
@@ -79,4 +80,20 @@ def test_auto_turns_to_the_global_mapper_when_a_camera_is_misplaced(matched, ren
     attempt = mapped(*matched, tmp_path)
     assert attempt.mapper.method == "global"
     assert worst_error(attempt, rendered) < 0.2
-    assert agreement(attempt.models[0], matched[1].pairs[:5], 1.0).min() > 0.9
+    assert agreement(attempt.models, matched[1].pairs[:5], 1.0).min() > 0.9
+
+
+def test_a_retry_that_fails_keeps_the_first_model(matched, rendered, tmp_path, monkeypatch):
+    run = Mapper.run
+    monkeypatch.setattr(mapping, "GOOD_SHARE", 2)
+    monkeypatch.setattr(Mapper, "run", lambda self, *rest: [][0] if self.method == "global" else run(self, *rest))
+    assert worst_error(mapped(*matched, tmp_path), rendered) < 0.2
+
+
+def test_a_small_scene_beside_a_large_one_is_mapped_too(matched, tmp_path):
+    views, tracks = matched
+    apart = replace(tracks, pairs=[pair for pair in tracks.pairs if (pair.image0 < 4) == (pair.image1 < 4)])
+    with quiet_colmap():
+        mapper = Mapper("auto", True, 1.0, 1, 0)
+        attempt = map_tracks(apart, views, mapper, tmp_path / "db", linked=4, guessed_sharing=False, progress=False)
+    assert [model.num_reg_images() for model in attempt.models] == [4, 2]

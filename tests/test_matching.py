@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import cv2
 import kornia.feature
 import numpy as np
@@ -11,6 +13,7 @@ import oma_features as oma
 from oma_features.geometry.grouping import group_points
 from oma_features.geometry.local_affine import filter_matches, nearest_rows
 from oma_features.matchers import nearest
+from oma_features.pipelines.settings import Settings
 from tests.helpers import K, motion, motion_error, run_python
 
 WARP = np.array([[0.85, 0.22, 5], [-0.12, 1.05, 12], [2e-4, 1e-4, 1]])
@@ -57,6 +60,11 @@ def test_neighbours_equal_those_of_a_tree(count):
     asked = min(24, count - 1)
     assert (nearest_rows(points, asked) == cKDTree(points).query(points, asked + 1)[1][:, 1:]).mean() > 0.999
     assert nearest_rows(np.ones((count, 4), np.float32), asked).shape == (count, asked)
+
+
+def test_float32_settings_reach_the_matcher_and_the_screening():
+    chain = replace(Settings.resolve({}), float32=True).chain()
+    assert (chain.exact, chain.matcher.config["precision"]) == (True, "float32")
 
 
 def test_ends_that_are_not_finite_are_refused(image):

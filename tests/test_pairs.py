@@ -19,7 +19,7 @@ from oma_features.pipelines.settings import Settings
 from oma_features.sfm import collection
 from oma_features.sfm.pairs import PairChooser
 from oma_features.sfm.screening import PARTNERS, Links, worth_matching
-from oma_features.sfm.view_graph import build_view_graph
+from oma_features.sfm.view_graph import ViewGraph, build_view_graph, rigid_parts, weak_links
 from oma_features.synthetic.scenes import orbit
 from tests.helpers import SIZE, K, auc5, model_poses, pose_errors
 
@@ -52,6 +52,27 @@ def test_failed_pairs_are_replaced_and_hopeless_ones_come_last():
     assert not set(first) & set(second)
     assert sum(7 in pair for pair in second) >= PARTNERS
     assert 0 < sum(30 in pair for pair in second) <= 2 * PARTNERS
+
+
+def test_every_photo_has_a_pair_before_any_has_many():
+    supports = ring(30, 9) | {(i + 30, j + 30): n // 10 for (i, j), n in ring(20, 4).items()}
+    assert len({*np.ravel(worth_matching(supports)[:50])}) == 50
+
+
+@pytest.mark.parametrize(
+    ("inliers", "widened"),
+    [
+        ({(0, 1): 20}, [(0, 1)]),
+        ({(0, 1): 400}, []),
+        ({(0, 1): 400, (1, 2): 400, (2, 3): 100}, [(2, 3)]),
+        ({(1, 2): 400, (2, 3): 400, (0, 1): 100}, [(1, 0)]),
+        ({(0, 1): 80, (1, 2): 80, (0, 2): 80}, []),
+        ({(0, 1): 400, (1, 2): 400, (3, 4): 400, (4, 5): 400, (5, 6): 400, (2, 3): 30}, [(3, 2)]),
+    ],
+)
+def test_only_pairs_between_rigid_parts_are_widened(inliers, widened):
+    graph = ViewGraph(np.max([*inliers]) + 1, None, inliers, inliers)
+    assert weak_links(graph, rigid_parts(graph, 300)) == widened
 
 
 def test_shuffled_photos_are_visited_in_blocks_of_neighbours():

@@ -15,6 +15,7 @@ from oma_features.colmap.database import VerifiedPair
 from oma_features.colmap.writing import check_closed, check_room
 from oma_features.core.files import scratch_folder
 
+MAPPER_ERRORS = RuntimeError, ValueError, IndexError  # What COLMAP's failed checks become.
 POLISH_SCALE_PX = 0.3  # Of the last adjustment's Cauchy loss: about the error of an aligned match.
 FULL_POLISH_UP_TO = 100_000  # Observations. Beyond, the poses from the thinned points are as good.
 AGREEMENT_PX, AGREEMENT_SAMPLE = 2.0, 60
@@ -159,11 +160,12 @@ def poses_held(model: Reconstruction) -> pycolmap.BundleAdjustmentConfig:
     return config
 
 
-def agreement(model: Reconstruction, pairs: Sequence[VerifiedPair], zoom: float) -> np.ndarray:
-    """For each pair, the share of its matches that fit the model's poses. NaN if the model lacks one of its images."""
-    posed, shares = set(model.reg_image_ids()), np.full(len(pairs), np.nan)
+def agreement(models: Sequence[Reconstruction], pairs: Sequence[VerifiedPair], zoom: float) -> np.ndarray:
+    """For each pair, the share of its matches that fit the poses. NaN unless its images have one largest model."""
+    owners = {number - 1: model for model in reversed(models) for number in model.reg_image_ids()}
+    shares = np.full(len(pairs), np.nan)
     for row, pair in enumerate(pairs):
-        if {pair.image0 + 1, pair.image1 + 1} <= posed:
+        if (model := owners.get(pair.image0)) is not None and model is owners.get(pair.image1):
             first, second = model.image(pair.image0 + 1), model.image(pair.image1 + 1)
             sample = pair.indices[:: len(pair.indices) // AGREEMENT_SAMPLE + 1].T.tolist()
             rays = [

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 
+import torch
+
 from oma_features.core.images import Picture
 from oma_features.core.types import Features, Matches
 from oma_features.matchers.refinement import refine
@@ -41,6 +43,11 @@ class MatchingChain:
     growth_rounds: int
     effort: int = 0  # For a weak pair: 1 also tries it tilted as for walls, and 2 as for floors too.
 
+    @property
+    def exact(self) -> bool:
+        """Whether quick comparisons keep to float32, as the extractor does."""
+        return self.extractor.compute_dtype == torch.float32
+
     def extract(self, picture: Picture) -> Features:
         return self.extractor.extract(picture, max_keypoints=self.max_keypoints)
 
@@ -73,7 +80,9 @@ class MatchingChain:
     ) -> Matches:
         """Add to the result of `match` what tilted copies of the pictures give."""
         floors = FLOORS if effort > 1 else []
-        floors = sorted(floors, key=lambda both: -support(tilted0(both[0]), tilted1(both[1]), 2 * self.max_size).total)
+        floors = sorted(
+            floors, key=lambda both: -support(tilted0(both[0]), tilted1(both[1]), 2 * self.max_size, self.exact).total
+        )
         more = [
             tilted_back(self.assign(tilted0(both[0]), tilted1(both[1])), both, picture0, picture1)
             for both in WALLS + floors[:BEST_FLOORS]
@@ -88,9 +97,12 @@ class MatchingChain:
     ) -> Matches:
         """`match`, with the second picture given the quarter turn that suits the first."""
         turn = 0
-        if not self.extractor.oriented and support(features0, features1, self.max_size).total < SURE_SUPPORT:
+        if (
+            not self.extractor.oriented
+            and support(features0, features1, self.max_size, self.exact).total < SURE_SUPPORT
+        ):
             scouts = [scout(self.extractor, picture1, turn) for turn in TURNS]
-            turn = int((evidence(scout(self.extractor, picture0, 0), scouts) * UPRIGHT_FAVOUR).argmax())
+            turn = int((evidence(scout(self.extractor, picture0, 0), scouts, self.exact) * UPRIGHT_FAVOUR).argmax())
         picture1 = turned(picture1, turn)
         features1 = self.extract(picture1) if turn else features1
         matches = self.match(picture0, picture1, features0, features1)

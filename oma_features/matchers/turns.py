@@ -22,7 +22,7 @@ TAGS = (1, 8, 3, 6)  # The same, as EXIF orientations.
 KEYPOINTS = 768
 SCOUT_SIZE = 512
 STILL_PX = 1.5
-SURE_SUPPORT = 50  # In a wrong turn, symmetric façades and furniture reach about 35.
+SURE_SUPPORT = 120  # Less is reached in a wrong turn too, by symmetric façades and by floors.
 UPRIGHT_FAVOUR = np.array([2.0, 1, 1, 1])
 
 
@@ -64,11 +64,11 @@ class Support(NamedTuple):
     moved: int  # Without those that stay in their place.
 
 
-def support(features0: Features, features1: Features, max_size: int) -> Support:
+def support(features0: Features, features1: Features, max_size: int, exact: bool) -> Support:
     best = features0[:KEYPOINTS], features1[:KEYPOINTS]
     if not all(best):
         return Support(0, 0)
-    rows = mutual_neighbours(best[0].descriptors, best[1].descriptors, 1.0)
+    rows = mutual_neighbours(best[0].descriptors, best[1].descriptors, 1.0, exact)
     xy0, xy1 = (
         (f.keypoints[row] * min(1, max_size / max(f.image_size))).cpu().numpy()
         for f, row in zip(best, rows, strict=True)
@@ -77,6 +77,6 @@ def support(features0: Features, features1: Features, max_size: int) -> Support:
     return Support(len(kept), int((np.linalg.norm(xy0[kept] - xy1[kept], axis=1) > STILL_PX).sum()))
 
 
-def evidence(scout0: Features, scouts1: Sequence[Features]) -> np.ndarray:
+def evidence(scout0: Features, scouts1: Sequence[Features], exact: bool) -> np.ndarray:
     """For each turn of the second picture. Squared, so that one clear pair outweighs many doubtful ones."""
-    return np.array([support(scout0, scout1, SCOUT_SIZE).total + 3.0 for scout1 in scouts1]) ** 2
+    return np.array([support(scout0, scout1, SCOUT_SIZE, exact).total + 3.0 for scout1 in scouts1]) ** 2

@@ -9,7 +9,7 @@ import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
 
 from oma_features.colmap.cameras import make_views
-from oma_features.colmap.mapping import Mapper
+from oma_features.colmap.mapping import MAPPER_ERRORS, Mapper
 from oma_features.core.files import scratch_folder
 from oma_features.core.photos import Photo
 from oma_features.sfm.collection import Pair
@@ -18,8 +18,6 @@ from oma_features.sfm.tracks import Tracks
 from oma_features.sfm.view_graph import STRONG_INLIERS, neighbours
 
 log = logging.getLogger(__name__)
-
-MAPPER_ERRORS = RuntimeError, ValueError, IndexError  # What COLMAP's failed checks become.
 
 # By position in the photos: COLMAP's `cam_from_world` (3, 4), or None for a member that has no pose.
 Cluster = dict[int, np.ndarray | None]

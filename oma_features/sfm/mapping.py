@@ -11,8 +11,9 @@ from scipy.cluster.hierarchy import DisjointSet
 
 from oma_features.colmap.cameras import View, separate_cameras
 from oma_features.colmap.database import VerifiedPair, write_database
-from oma_features.colmap.mapping import Mapper, Reconstruction, agreement, focal_spread
+from oma_features.colmap.mapping import MAPPER_ERRORS, Mapper, Reconstruction, agreement, focal_spread
 from oma_features.core.progress import progress_bar
+from oma_features.core.shortages import lack_of_room, lacks_memory
 from oma_features.sfm.thinning import thinned
 from oma_features.sfm.tracks import Tracks
 
@@ -30,7 +31,7 @@ class Attempt:
     mapper: Mapper
     views: Sequence[View]
     models: list[Reconstruction]
-    shares: np.ndarray  # For each pair, how much of it agrees with the largest model; NaN if that lacks an image.
+    shares: np.ndarray  # For each pair, how much of it agrees with the poses, as from `agreement`.
 
     @property
     def posed(self) -> int:
@@ -64,32 +65,42 @@ def map_tracks(
     def attempt(views: Sequence[View], mapper: Mapper) -> Attempt:
         pairs = [pair for pair, kept in zip(tracks.pairs, sure | mapper.lenient, strict=True) if kept]
         write_database(database, views, tracks.keypoints, thinned(tracks.keypoints, pairs))
-        with progress_bar("Mapping", len(views), progress) as advance:
-            models = mapper.run(database, advance)
-        database.unlink()
-        shares = agreement(models[0], tracks.pairs, tracks.zoom) if models else np.full(len(sizes), np.nan)
-        return Attempt(mapper, views, models, shares)
+        try:
+            with progress_bar("Mapping", len(views), progress) as advance:
+                models = mapper.run(database, advance)
+        finally:
+            database.unlink()
+        return Attempt(mapper, views, models, agreement(models, tracks.pairs, tracks.zoom))
 
-    def agreed(attempt: Attempt) -> float:
-        return float(np.nansum(attempt.shares * sizes))
+    def again(views: Sequence[View], mapper: Mapper) -> Attempt:
+        """A failure must not cost the model that there is."""
+        try:
+            return attempt(views, mapper)
+        except MAPPER_ERRORS as error:
+            if lacks_memory(error) or lack_of_room(error):
+                raise
+            log.warning("The %s mapper failed: %s", mapper.method, error)
+            return Attempt(mapper, views, [], np.full(len(sizes), np.nan))
 
-    first, *others = ways(mapper)
-    best, reachable = attempt(views, first), largest_part(tracks.pairs, len(views)) & sure
+    def agreed(attempt: Attempt, rows: np.ndarray | slice = slice(None)) -> float:
+        return float(np.nansum((attempt.shares * sizes)[rows]))
+
+    (first, *others), start = ways(mapper), time.monotonic()
+    best = attempt(views, first)
+    latest = mapper.deadline - 3 * (time.monotonic() - start)  # The global mapper cannot be stopped on time.
     for way in others:
-        share = np.nansum((best.shares * sizes)[reachable]) / max(1, sizes[reachable].sum())
-        if (share < GOOD_SHARE or best.posed < GOOD_SHARE * linked) and time.monotonic() < mapper.deadline:
+        share = agreed(best, sure) / max(1, sizes[sure].sum())
+        if (share < GOOD_SHARE or best.posed < GOOD_SHARE * linked) and time.monotonic() < latest:
+            counts = best.posed, linked, 100 * share
             log.info(
-                "The model has %d of %d connected images and fits %.0f%% of the matches. Mapping again",
-                best.posed,
-                linked,
-                100 * share,
+                "%d of %d connected images are in one model, and %.0f%% of the matches fit. Mapping again", *counts
             )
-            other = attempt(views, way)
+            other = again(views, way)
             best = other if agreed(other) > 1.005 * agreed(best) else best
     apart = separate_cameras(views) if guessed_sharing and linked > 2 and time.monotonic() < mapper.deadline else None
     if apart and (best.posed < 0.9 * linked or focal_spread(best.models[0]) > MAX_FOCAL_SPREAD):
         log.info("The images may not share one camera. Mapping again, with a camera each")
-        other = attempt(apart, best.mapper)
+        other = again(apart, best.mapper)
         best = other if other.explained > 1.08 * best.explained else best
 
     kept = np.where(np.isnan(best.shares), sure | best.mapper.lenient, best.shares > FALSE_BELOW)
@@ -118,12 +129,3 @@ def trusted(pairs: Sequence[VerifiedPair], images: int) -> np.ndarray:
         least = min(TRUSTED_MATCHES, TRUSTED_SHARE * largest[[pair.image0, pair.image1]].min())
         flags[row] = parts.merge(pair.image0, pair.image1) or len(pair.indices) >= least
     return flags
-
-
-def largest_part(pairs: Sequence[VerifiedPair], images: int) -> np.ndarray:
-    """A flag for each pair of the largest connected part."""
-    parts = DisjointSet(range(images))
-    for pair in pairs:
-        parts.merge(pair.image0, pair.image1)
-    largest = max(parts.subsets(), key=len)
-    return np.array([pair.image0 in largest for pair in pairs], bool)

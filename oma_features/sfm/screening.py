@@ -21,7 +21,7 @@ MOST_TRIED = 24  # Of one photo's pairs.
 def screen(collection: Collection, pair: Pair) -> Support:
     def look() -> dict[str, np.ndarray]:
         first, second = (collection.features(collection.photos[i], collection.turns[i]) for i in pair)
-        return {"support": np.array([*support(first, second, collection.chain.max_size)])}
+        return {"support": np.array([*support(first, second, collection.chain.max_size, collection.chain.exact)])}
 
     keys = (collection.features_key(collection.photos[i], collection.turns[i]) for i in pair)
     return Support(*collection.store.remember(key_of("support", REVISION, *keys), look)["support"].tolist())
@@ -47,12 +47,13 @@ class Links:
 
 
 def worth_matching(supports: Mapping[Pair, int], linked: Iterable[Pair] = (), tried: Sized[Pair] = ()) -> list[Pair]:
-    """Best first: the pairs of photos that lack partners, and those that join places over three links apart.
+    """The pairs of photos that lack partners, and those that join places over three links apart.
 
     The second kind connects parts and closes loops. `linked` are those of the `tried` pairs that were verified.
     Once some have been tried, a photo that still lacks partners also gets its hopeless pairs.
+    Every photo's best pair comes first, then every second best, in case time runs out.
     """
-    links, strength, chosen = Links(), defaultdict[int, float](float), []
+    links, strength, chosen = Links(), defaultdict[int, float](float), list[tuple[int, int, Pair]]()
     attempts = Counter(photo for pair in tried for photo in pair)
 
     def link(pair: Pair) -> None:
@@ -68,6 +69,6 @@ def worth_matching(supports: Mapping[Pair, int], linked: Iterable[Pair] = (), tr
             supports[pair] >= CLOSES_LOOP and not links.within_three(pair)
         ):
             link(pair)
+            chosen.append((min(attempts[pair[0]], attempts[pair[1]]), len(chosen), pair))
             attempts.update(pair)
-            chosen.append(pair)
-    return chosen
+    return [pair for *_, pair in sorted(chosen)]

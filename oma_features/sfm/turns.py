@@ -1,5 +1,6 @@
 """Finding a quarter turn for each photo of a collection, so that all stand the same way up."""
 
+import heapq
 import logging
 from collections import defaultdict
 from collections.abc import Mapping
@@ -8,16 +9,13 @@ from functools import partial
 import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
 
-from oma_features.matchers.turns import TURNS, UPRIGHT_FAVOUR, evidence
+from oma_features.matchers.turns import SURE_SUPPORT, TURNS, UPRIGHT_FAVOUR, evidence
 from oma_features.sfm.collection import Collection, Pair
 from oma_features.sfm.pairs import RETRIEVED, PairChooser
 from oma_features.sfm.retrieval import global_descriptors, most_similar
 from oma_features.sfm.screening import screen
 
 log = logging.getLogger(__name__)
-
-# More than a single pair needs: a floor seen from another side matches in a turn that suits none of the neighbours.
-LINK_SUPPORT = 120
 
 
 def plan_pairs(collection: Collection, chooser: PairChooser) -> list[Pair]:
@@ -53,7 +51,9 @@ def extract_copy(collection: Collection, copy: tuple[int, int], small: bool) -> 
 
 def weigh(collection: Collection, pair: Pair) -> np.ndarray:
     first, second = (collection.photos[i] for i in pair)
-    return evidence(collection.scout(first, 0), [collection.scout(second, turn) for turn in TURNS])
+    return evidence(
+        collection.scout(first, 0), [collection.scout(second, turn) for turn in TURNS], collection.chain.exact
+    )
 
 
 def upright_parts(collection: Collection, pairs: Mapping[Pair, int]) -> np.ndarray:
@@ -63,7 +63,7 @@ def upright_parts(collection: Collection, pairs: Mapping[Pair, int]) -> np.ndarr
     """
     parts = DisjointSet(range(len(collection.photos)))
     for pair in sorted(pairs, key=lambda pair: (-pairs[pair], abs(pair[0] - pair[1]))):
-        if not parts.connected(*pair) and screen(collection, pair).total >= LINK_SUPPORT:
+        if not parts.connected(*pair) and screen(collection, pair).total >= SURE_SUPPORT:
             parts.merge(*pair)
     return np.unique([parts[i] for i in range(len(collection.photos))], return_inverse=True)[1]
 
@@ -90,9 +90,12 @@ def agree(sizes: np.ndarray, links: np.ndarray, found: list[np.ndarray]) -> np.n
         neighbours[first].append((second, weights))
         neighbours[second].append((first, weights[[0, 3, 2, 1]]))
     turns, votes = np.full(len(sizes), -1), np.zeros((len(sizes), 4))
-    for _ in sizes:
-        part = np.lexsort((-sizes, -np.ptp(votes, axis=1), turns >= 0))[0]
-        turns[part] = (votes[part] * UPRIGHT_FAVOUR).argmax()
-        for other, weights in neighbours[part]:
-            votes[other] += np.roll(weights, turns[part])
+    waiting = sorted((0.0, -size, part) for part, size in enumerate(sizes))
+    while waiting:
+        doubt, _, part = heapq.heappop(waiting)
+        if turns[part] < 0 and doubt == -np.ptp(votes[part]):  # Else newer evidence has listed it again.
+            turns[part] = (votes[part] * UPRIGHT_FAVOUR).argmax()
+            for other, weights in neighbours[part]:
+                votes[other] += np.roll(weights, turns[part])
+                heapq.heappush(waiting, (-np.ptp(votes[other]), -sizes[other], other))
     return turns

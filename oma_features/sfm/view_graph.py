@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -15,6 +15,7 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from oma_features.colmap.cameras import View
+from oma_features.core.limits import MAX_PAIRS
 from oma_features.core.types import Matches
 from oma_features.geometry.alignment import correlations_in_place
 from oma_features.geometry.poses import turn_misfit_px
@@ -34,7 +35,7 @@ STILL_CORRELATION = 0.75
 STRONG_INLIERS = 50
 FURTHER_ROUNDS = 3
 SOLID_INLIERS, AMPLE_SHARE = 60, 0.15  # The share is of `max_keypoints`.
-WIDENED = 6  # Pairs for each weak photo.
+WIDENED = 6  # Pairs for each weak photo, and twice as many for a part.
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,20 +98,23 @@ def build_view_graph(
     def batches() -> Iterator[tuple[list[Pair], int]]:
         pairs = plan_pairs(collection, chooser) if find_turns else chooser.choose(collection)
         log.info("Matching %d pairs of %d images", len(pairs), len(views))
-        step = max(1, len(pairs)) if deadline == math.inf else 2 * len(views)
-        yield from ((pairs[start : start + step], 0) for start in range(0, len(pairs), step))
+        yield pairs, 0
         for _ in range(FURTHER_ROUNDS):
             yield chooser.further(collection, graph.parts(STRONG_INLIERS), graph.inlier_counts, graph.match_counts), 0
         if chooser.listed is None:
             yield borrowed_pairs(collection.photos, graph.inlier_counts, graph.match_counts), 0
         if collection.chain.can_widen:
-            yield weak_links(graph, AMPLE_SHARE * collection.chain.max_keypoints), min(2, collection.chain.effort + 1)
+            yield (
+                weak_links(graph, rigid_parts(graph, AMPLE_SHARE * collection.chain.max_keypoints)),
+                min(2, collection.chain.effort + 1),
+            )
 
     def count(here: Collection, pair: Pair, effort: int) -> tuple[int, int]:
         edge = verify_pair(here, views, pair, seed, effort)
         return edge.matched, len(edge.inliers)
 
-    for pairs, effort in batches():
+    step = MAX_PAIRS if deadline == math.inf else 2 * len(views)
+    for pairs, effort in ((each[i : i + step], how) for each, how in batches() for i in range(0, len(each), step)):
         for pair, (matched, inliers) in collection.for_pairs(partial(count, effort=effort), pairs).items():
             tried = pair[::-1] if pair[::-1] in graph.match_counts else pair
             if tried not in graph.match_counts or inliers > graph.inlier_counts.get(tried, 0):
@@ -123,25 +127,34 @@ def build_view_graph(
     return graph
 
 
-def weak_links(graph: ViewGraph, ample: float) -> list[Pair]:
-    """The likeliest pairs of each photo outside the largest rigid part. That photo comes second, to be rotated.
+def rigid_parts(graph: ViewGraph, ample: float) -> np.ndarray:
+    """A label for each photo. Photos share one if their pairs hold them in place, scale included.
 
     Two pairs with a photo in common fix each other's scale if both have `ample` inliers, or a third closes a triangle.
     """
-    solid = neighbours({pair: count for pair, count in graph.inlier_counts.items() if count >= SOLID_INLIERS})
-    parts, chosen = DisjointSet(map(frozenset, graph.inlier_counts)), []
+    counts = {pair: count for pair, count in graph.inlier_counts.items() if count >= SOLID_INLIERS}
+    solid, joined = neighbours(counts), DisjointSet(map(frozenset, counts))
     for photo, partners in solid.items():
         for first, second in combinations(partners, 2):
             if second in solid[first] or min(partners[first], partners[second]) >= ample:
-                parts.merge(frozenset((photo, first)), frozenset((photo, second)))
-    largest = set[int]().union(*max(parts.subsets(), key=len, default=()))
-    asked = Counter[int]()
-    for pair in sorted(
-        graph.match_counts, key=lambda pair: (-graph.inlier_counts.get(pair, 0), -graph.match_counts[pair])
-    ):
-        if outside := [photo for photo in pair if photo not in largest and asked[photo] < WIDENED]:
-            asked.update(outside)
-            chosen.append(pair if pair[1] in outside else pair[::-1])
+                joined.merge(frozenset((photo, first)), frozenset((photo, second)))
+    labels = np.arange(graph.size)
+    for number, part in enumerate(sorted((sorted(set[int]().union(*each)) for each in joined.subsets()), key=len)):
+        if len(part) > 2 or solid[part[0]][part[1]] >= ample:
+            labels[part] = graph.size + number  # A photo in two parts goes with the larger.
+    return labels
+
+
+def weak_links(graph: ViewGraph, parts: np.ndarray) -> list[Pair]:
+    """The likeliest pairs that lead out of each part but the largest. Its own photo comes second, to be rotated."""
+    sizes, chosen = np.bincount(parts), []
+    wanted = WIDENED * sizes.clip(max=2)
+    wanted[sizes.argmax()] = 0
+    for pair in sorted(graph.match_counts, key=lambda p: (-graph.inlier_counts.get(p, 0), -graph.match_counts[p])):
+        first, second = parts[[*pair]]
+        if first != second and max(wanted[first], wanted[second]) > 0:
+            chosen.append(pair if wanted[second] > 0 else pair[::-1])
+            wanted[[first, second]] -= 1
     return chosen
 
 

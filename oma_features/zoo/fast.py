@@ -68,7 +68,8 @@ def in_float32(model: Model) -> Model:
     """A copy in which "auto" is "float32", and so the same on every machine."""
     model = copy.deepcopy(model)
     for part in model.modules():
-        if isinstance(part, Accelerated) and part.config.get("precision", "auto") == "auto":
+        unset = "auto" if isinstance(part, Accelerated) else None
+        if isinstance(part, Model) and part.config.get("precision", unset) == "auto":
             part.config = part.config | {"precision": "float32"}
     return model
 
