@@ -11,7 +11,12 @@ import torch
 from PIL import Image
 
 import oma_features as oma
+from oma_features.core.photos import read_photos
+from oma_features.pipelines.matching import collected
+from oma_features.pipelines.settings import Settings
 from oma_features.sfm.store import STORE, Store
+from oma_features.zoo import fast
+from oma_features.zoo.dense import DenseMatcher
 from tests.helpers import ROOT, SIZE
 
 
@@ -56,6 +61,20 @@ def test_stale_work_is_never_reused(photos, tmp_path):
     Image.new("L", SIZE, 0).save(masks / "3.png")
     assert work(photos, tmp_path, masks=masks) == (1, 5)
     assert len(oma.read_matches(tmp_path / "matches.h5")["2.png", "3.png"]) == 0
+
+
+@pytest.mark.pitfall(11)
+def test_a_dense_matchers_arithmetic_is_part_of_the_key(rendered, monkeypatch):
+    class Plain(DenseMatcher):
+        family = "plain"
+
+    extractor, keys = oma.load("lanet.oma-small", precision="float32"), []
+    settings = Settings.resolve({"extractor": extractor, "matcher": Plain(), "max_size": 64})
+    for native in (False, True, False):
+        monkeypatch.setattr(fast, "has_bfloat16", lambda _, native=native: native)
+        with collected(*read_photos(rendered.paths[0]), settings, None) as collection:
+            keys.append(collection.match_key((0, 0)))
+    assert keys[0] == keys[2] != keys[1]
 
 
 def records(path):

@@ -64,7 +64,8 @@ class Collection:
         numerics = str(chain.extractor.compute_dtype)
         extraction = chain.extractor.fingerprint(), numerics, chain.max_keypoints, chain.max_size
         self.extraction = key_of("features", FEATURES_REVISION, *extraction)
-        matching = chain.matcher.fingerprint(), chain.refine, chain.growth_rounds
+        dense = [str(chain.matcher.compute_dtype)] if hasattr(chain.matcher, "compute_dtype") else []
+        matching = chain.matcher.fingerprint(), *dense, chain.refine, chain.growth_rounds
         self.matching = key_of("matches", MATCHES_REVISION, self.extraction, *matching)
 
         missing = [photo for photo in photos if self.features_key(photo, 0) not in store]
