@@ -32,9 +32,10 @@ from oma_features.sfm.pairs import PairChooser
 from oma_features.sfm.store import Store
 from oma_features.sfm.view_graph import build_view_graph
 from oma_features.zoo import fast
-from tests.helpers import run_python, write_truth
+from tests.helpers import K, run_python, write_truth
 from tests.test_imc_entry import unpacked
 from tests.test_kaggle_entries import competition, in_process  # noqa: F401
+from tests.test_video import write_video
 
 QUICK = {"preset": "fast", "max_keypoints": 300, "threads": 1}
 
@@ -102,6 +103,14 @@ def test_the_matches_are_the_same_when_a_worker_is_killed_midway(cluster, render
     assert found[0, 2][1] not in (int(killed.read_text()), os.getpid())
     assert "Its work goes to another" in caplog.text
     assert capfd.readouterr().out == ""
+
+
+def test_a_video_gives_the_local_model(cluster, rendered, tmp_path):
+    video = write_video(tmp_path / "a.mp4", [np.array(Image.open(path)) for path in rendered.paths[:3]], [0, 40, 80])
+    run = partial(oma.reconstruct, video, every=1, intrinsics=K, **QUICK)
+    spread, local = run(tmp_path / "spread", cluster=cluster), run(tmp_path / "local")
+    assert len(spread.poses) == 3
+    assert (spread.folder / "poses.json").read_bytes() == (local.folder / "poses.json").read_bytes()
 
 
 def test_any_job_reads_and_writes_the_drivers_store(cluster, rendered):

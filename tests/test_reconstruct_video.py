@@ -10,6 +10,7 @@ import pytest
 from PIL import Image
 
 import oma_features as oma
+from oma_features.core import limits
 from oma_features.pipelines import clips
 from oma_features.pipelines.settings import Settings
 from oma_features.synthetic.renderer import look_at
@@ -161,6 +162,7 @@ def test_every_nth_frame_with_masks_and_one_estimated_camera(cli, film, tmp_path
         ("still.mp4 --out out --every 0", "whole number"),
         ("still.mp4 --out out --every 1", "more than 3 frames"),
         ("still.mp4 --out out --pairs all", "exhaustive"),
+        ("still.mp4 --out out --cluster nowhere", "is no cluster"),
         ("still.mp4 --out out --intrinsics notes.txt", "3×3"),
         ("still.mp4 --out out --masks own/images", "jpg has no mask"),
         ("still.mp4 --out own", "images that oma_features did not write"),
@@ -180,3 +182,11 @@ def test_bad_input_is_named_and_nothing_is_lost(cli, image, tmp_path, monkeypatc
     assert code == 1
     assert cause in error
     assert before.items() <= contents(tmp_path).items()
+
+
+def test_too_many_pairs_are_refused_before_a_frame_is_decoded(image, tmp_path, monkeypatch):
+    video = write_video(tmp_path / "a.mp4", [image] * 4, range(0, 160, 40))
+    monkeypatch.setattr(limits, "MAX_PAIRS", 5)
+    monkeypatch.setattr(clips, "decode", lambda *_: pytest.fail("The video was decoded"))
+    with pytest.raises(oma.InputError, match="6 pairs, over the limit"):
+        oma.reconstruct(video, tmp_path / "out", every=1, pairs="exhaustive")

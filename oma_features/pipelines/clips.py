@@ -55,7 +55,8 @@ class Clip:
             if path.resolve().is_relative_to(folder.resolve()):
                 raise InputError(f"{path} lies in {folder}, which the run replaces: move it, or give another --out")
         self.path, self.out, self.masks, self.every, self.settings = path, out, masks, every, settings
-        self.check_count(self.expected // every if every else 0)
+        self.foreseen = self.expected // every if every else 0  # Frames that will be kept, as far as the header tells.
+        self.check_count(self.foreseen)
         self.mask_names = mask_index(masks) if masks else {}
         self.decoded = 0
 

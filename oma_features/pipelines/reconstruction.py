@@ -22,6 +22,7 @@ from oma_features.pipelines.clips import Clip, is_video
 from oma_features.pipelines.matching import collected
 from oma_features.pipelines.outputs import FORMAT_VERSION, GENERATOR, Stopwatch, input_folders, pose_records, staged
 from oma_features.pipelines.settings import Options, Settings
+from oma_features.pipelines.sites import cluster_of
 from oma_features.sfm.collection import Collection
 from oma_features.sfm.imported import Imported
 from oma_features.sfm.mapping import MAPPERS, Attempt, map_tracks
@@ -122,8 +123,9 @@ class Job:
         # A mistake in the options must not wait for the end of a long video.
         self.settings.chain()
         if not Path(self.pairs).is_file():
-            PairChooser(self.pairs, [])
-        with staged(self.out, ["images"]) as staging:
+            PairChooser(self.pairs, [""] * clip.foreseen)
+        with staged(self.out, ["images"]) as staging, cluster_of(self.settings) as cluster:
+            self.settings = replace(self.settings, cluster=cluster)
             photos, times, notes = clip.write_frames(staging, check=self.views)
             self.watch.lap("frames")
             chooser = PairChooser(self.pairs, [photo.name for photo in photos])
