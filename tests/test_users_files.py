@@ -22,6 +22,7 @@ from oma_features.core.photos import read_photos
 from oma_features.evaluation.kaggle.tables import read_table
 from oma_features.formats.calibrated_pairs import read_calibrated_pairs
 from oma_features.formats.pair_lists import read_pairs
+from oma_features.pipelines.outputs import digest_of, staged
 from oma_features.synthetic.scenes import orbit
 from tests.helpers import ROOT, SIZE, STORING, K, model_poses, pose_errors, save_tagged, write_truth
 from tests.messy import deep, encoded, png_chunk
@@ -160,7 +161,7 @@ def test_clutter_and_our_own_results_are_no_photos(tmp_path, caplog):
     photos = ["a.JPG", "export/mine.jpg", "foreign/masks/a.png", "z/b.HIF"]
     clutter = ["__MACOSX/a.JPG", "z/@eaDir/b.HIF/SYNOPHOTO_THUMB_XL.jpg", "#recycle/a.jpg", "$RECYCLE.BIN/a.jpg"]
     ours = ["export/images/a.jpg", "scan/masks/a.png", "scan/preview.png"]
-    for name in (*photos, *clutter, *ours, "Thumbs.db", "a.MOV", "a.DNG", "jpg"):
+    for name in (*photos, *clutter, *ours, "Thumbs.db", "a.MOV", "a.DNG", "b.jxl", "jpg"):
         put(tmp_path / "in" / name)
     for name, generator, listed in [
         ("export/export.json", "oma_features", {"entries": ["images"]}),
@@ -172,9 +173,38 @@ def test_clutter_and_our_own_results_are_no_photos(tmp_path, caplog):
     for link, target in {"up": tmp_path, "again": "z", "z/back": "..", "circle": "circle"}.items():
         (tmp_path / "in" / link).symlink_to(target)
     assert list_images(tmp_path / "in") == photos
-    assert "2 videos and RAW files, such as a.DNG" in caplog.text
-    with pytest.raises(oma.InputError, match=r"no images.*develop RAW"):
+    assert "3 videos and pictures in RAW or other formats, such as a.DNG" in caplog.text
+    assert f"Passing over {tmp_path / 'in/export/images'}, which an earlier job wrote" in caplog.text
+    with pytest.raises(oma.InputError, match=r"no images.*convert the pictures"):
         list_images(put(tmp_path / "raw/a.NEF").parent)
+
+
+def test_frames_and_masks_stay_ours_under_later_results(tmp_path):
+    def run(files=()):
+        with staged(tmp_path, files) as staging:
+            listed = {name: digest_of(put(staging / name / "0.png").parent) for name in files}
+            (staging / "summary.json").write_text(json.dumps({"generator": "oma_features", "files": listed}))
+
+    put(tmp_path / "a.jpg")
+    for files in (["images", "masks"], ["images"], [], []):
+        run(files)
+        assert list_images(tmp_path) == ["a.jpg"]
+    assert list_images(tmp_path / "images") == list_images(tmp_path / "masks") == ["0.png"]
+    with pytest.raises(oma.InputError, match="images may be the last run's input"):
+        run(["images"])
+
+
+def test_a_folder_that_cannot_be_listed_is_named(tmp_path, monkeypatch, caplog):
+    def scandir(path, real=os.scandir):  # Permissions do not bind root.
+        if os.fspath(path).endswith("locked"):
+            raise PermissionError(13, "Permission denied", path)
+        return real(path)
+
+    for name in ("a.jpg", "locked/b.jpg"):
+        put(tmp_path / name)
+    monkeypatch.setattr(os, "scandir", scandir)
+    assert list_images(tmp_path) == ["a.jpg"]
+    assert "locked: Permission denied. It is left out" in caplog.text
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])

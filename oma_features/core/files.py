@@ -3,6 +3,7 @@
 import hashlib
 import io
 import json
+import logging
 import os
 import shutil
 import tempfile
@@ -17,6 +18,8 @@ from filelock import FileLock, Timeout
 
 from oma_features.core.errors import InputError
 from oma_features.core.shortages import writing_to
+
+log = logging.getLogger(__name__)
 
 PathLike = str | os.PathLike[str]
 GENERATOR = "oma_features"  # Marks the files that we wrote.
@@ -73,13 +76,17 @@ def sha256(path: Path) -> str:
 def walk(folder: Path) -> Iterator[tuple[Path, list[str], list[str]]]:
     """`os.walk` through links, passing over hidden names. Clear the list of folders to go no deeper."""
     seen = {folder.resolve(), *folder.resolve().parents}  # A link may lead in a circle, or to where another does.
-    for parent, folders, files in os.walk(folder, followlinks=True):
+    for parent, folders, files in os.walk(folder, onerror=name_unlisted, followlinks=True):
         paths = sorted((Path(parent, name) for name in folders if name[0] != "."), reverse=True)
         # The last name of a place stays, so a folder's own wins over a link's.
         places = {path.resolve(): path.name for path in sorted(paths, key=Path.is_symlink, reverse=True)}
         folders[:] = sorted(name for place, name in places.items() if place not in seen)
         seen.update(places)
         yield Path(parent), folders, [name for name in files if name[0] != "."]
+
+
+def name_unlisted(error: OSError) -> None:
+    log.warning("Cannot list the folder %s: %s. It is left out", error.filename, error.strerror)
 
 
 def read_text(path: Path) -> str:

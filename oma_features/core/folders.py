@@ -18,6 +18,8 @@ log = logging.getLogger(__name__)
 # Where systems and network drives keep thumbnails, and deleted or earlier files.
 CLUTTER = {"__macosx", "@eadir", "#recycle", "#snapshot", "@recycle", "@recently-snapshot", "$recycle.bin"}
 RAW = {".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf", ".rw2", ".pef", ".srw", ".gpr"}
+RAW |= {".nrw", ".iiq", ".3fr", ".x3f"}
+OTHER_FORMATS = {".gif", ".jxl", ".jp2", ".exr", ".hdr", ".tga", ".psd", ".mpo", ".insp"}
 VIDEOS = {".mp4", ".mov", ".m4v", ".avi", ".mkv", ".webm", ".mts", ".3gp"}
 
 
@@ -32,11 +34,11 @@ def list_images(folder: Path) -> list[str]:
         if (suffix := PurePosixPath(name).suffix.lower()) in SUFFIXES:
             names.append(name)
             check_images(len(names), folder)
-        elif suffix in RAW or suffix in VIDEOS:
+        elif suffix in RAW or suffix in VIDEOS or suffix in OTHER_FORMATS:
             others.append(name)
     advice = others and (
-        f"Passing over {len(others)} videos and RAW files, such as {min(others)}: "
-        "give a video on its own, and develop RAW files to JPEG or TIFF"
+        f"Passing over {len(others)} videos and pictures in RAW or other formats, such as {min(others)}: "
+        "give a video on its own, and convert the pictures to JPEG or TIFF"
     )
     if not names:
         raise InputError(f"{folder} holds no images ({', '.join(sorted(SUFFIXES))}){f'. {advice}' if advice else ''}")
@@ -49,6 +51,8 @@ def user_files(folder: Path) -> Iterator[str]:
     """Relative paths, without hidden files, clutter and our own results."""
     for parent, folders, files in walk(folder):
         ours, prefix = our_results(parent), "".join(f"{part}/" for part in parent.relative_to(folder).parts)
+        if "images" in ours and "images" in folders:  # The user may have meant them, or have added to them.
+            log.warning("Passing over %s, which an earlier job wrote: to use it, give that folder", parent / "images")
         folders[:] = [name for name in folders if name not in ours and name.lower() not in CLUTTER]
         yield from (prefix + name for name in files if name not in ours)
 
@@ -56,7 +60,7 @@ def user_files(folder: Path) -> Iterator[str]:
 def our_results(folder: Path) -> list[str]:
     """What a job or an export wrote there. Its frames, masks and previews are none of the user's photos."""
     names = []
-    for file, key in (("summary.json", "files"), ("export.json", "entries")):
+    for file, key in (("summary.json", "files"), ("summary.json", "earlier_files"), ("export.json", "entries")):
         with suppress(OSError, ValueError, KeyError, TypeError):
             record = json.loads((folder / file).read_bytes())
             names += [*record[key]] if record["generator"] == GENERATOR else []

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from oma_features.core.errors import InputError
-from oma_features.core.files import GENERATOR, PathLike, exclusive, sha256, walk
+from oma_features.core.files import GENERATOR, PathLike, exclusive, sha256, walk, write_json
 
 if TYPE_CHECKING:
     from oma_features.colmap.results import Pose
@@ -53,6 +53,8 @@ def check_output(out: Path, extras: Sequence[str] = ()) -> None:
     others = [name for name in (*RESULTS, *extras) if not summary or name not in (*RESULTS, *summary.get("files", ()))]
     present = [name for name in others if (out / name).exists()]
     present = [name for name in present if not (out / name).is_dir() or any((out / name).iterdir())]
+    if kept := [name for name in present if name in summary.get("earlier_files", ())]:
+        raise InputError(f"{out / kept[0]} may be the last run's input: move it away, or give another --out")
     if present:
         raise InputError(f"{out} holds {', '.join(present)} that oma_features did not write: give another --out")
     for name, digest in summary.get("files", {}).items():
@@ -122,13 +124,26 @@ def staged(out: Path, extras: Sequence[str] = ()) -> Iterator[Path]:
                 (staging / REPORTS[0]).rename(staging / report.name)
             for journal in ("database.db-wal", "database.db-shm"):  # SQLite would replay them into the new database.
                 (out / journal).unlink(missing_ok=True)
-            move_results(out, previous, spared={"images", "masks"} - {*extras})  # They may be this job's input.
+            spared = {"images", "masks"} - {*extras}  # They may be this job's input.
+            note_earlier_files(out, staging, spared)
+            move_results(out, previous, spared)
             (previous / WHOLE).touch()
             move_results(staging, out)
             previous.rename(staging / "replaced")
         finally:
             shutil.rmtree(staging, ignore_errors=True)  # First, since rolling back needs some room.
             roll_back(out, previous)
+
+
+def note_earlier_files(out: Path, staging: Path, spared: Collection[str]) -> None:
+    """Frames and masks that outlive their summary would be taken for the user's photos.
+
+    They are not listed under "files", which `roll_back` would remove with an unfinished result.
+    """
+    old = summary_in(out)
+    listed = {*old.get("files", ()), *old.get("earlier_files", ())}
+    if names := sorted(name for name in spared if name in listed and (out / name).exists()):
+        write_json(staging / "summary.json", summary_in(staging) | {"earlier_files": names})
 
 
 def move_results(source: Path, target: Path, spared: Collection[str] = ()) -> None:
