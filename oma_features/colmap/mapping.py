@@ -101,6 +101,9 @@ class Mapper:
         adjustment.ceres.loss_function_scale = self.zoom
         adjustment.ceres.use_gpu = options.mapper.global_positioning.use_gpu = False
         options.mapper.skip_retriangulation, options.mapper.ba_num_iterations = True, 2  # `complete` follows.
+        if self.lenient:
+            options.min_model_size = options.mapper.track_min_num_views_per_track = adjustment.min_track_length = 2
+            options.mapper.global_positioning.min_num_view_per_track = 2
         adjustment.ceres.auto_select_solver_type = True
         adjustment.ceres.solver_options.max_num_iterations = 15 if self.fixed_intrinsics else 40
         adjustment.ceres.solver_options.function_tolerance = 1e-3

@@ -110,11 +110,8 @@ def map_tracks(
 
 def ways(mapper: Mapper) -> list[Mapper]:
     """What to try, in order."""
-    if mapper.method == "global":
-        return [mapper, replace(mapper, lenient=True)]
-    incremental = replace(mapper, method="incremental")
-    second = [replace(mapper, method="global")] if mapper.method == "auto" else []
-    return [incremental, *second, replace(incremental, lenient=True)]
+    methods = ("incremental", "global") if mapper.method == "auto" else (mapper.method,)
+    return [replace(mapper, method=method, lenient=lenient) for lenient in (False, True) for method in methods]
 
 
 def trusted(pairs: Sequence[VerifiedPair], images: int) -> np.ndarray:
