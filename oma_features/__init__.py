@@ -45,6 +45,7 @@ _MODULES = {
         "matches_to_opencv",
     ],
     "matchers.dense.model": ["MaskedDenseMatcher"],
+    "matchers.glue": ["GlueMatcher"],
     "matchers.nearest": ["NearestMatcher"],
     "matchers.refinement": ["refine"],
     "objects.prompts": ["Prompt"],
@@ -128,6 +129,7 @@ if TYPE_CHECKING:
     from oma_features.interop.opencv import matches_from_opencv as matches_from_opencv
     from oma_features.interop.opencv import matches_to_opencv as matches_to_opencv
     from oma_features.matchers.dense.model import MaskedDenseMatcher as MaskedDenseMatcher
+    from oma_features.matchers.glue import GlueMatcher as GlueMatcher
     from oma_features.matchers.nearest import NearestMatcher as NearestMatcher
     from oma_features.matchers.refinement import refine as refine
     from oma_features.objects.prompts import Prompt as Prompt

@@ -161,6 +161,7 @@ def train(
     out: Annotated[Path, Option(metavar="DIR", help="Where the weights go. The same command goes on from there.")],
     data: Annotated[Path | None, Option(metavar="DIR", help="A folder of photos, if the recipe reads any.")] = None,
     start_from: Annotated[str | None, Option(metavar="MODEL", help="Weights to fine-tune.")] = None,
+    extractor: Annotated[str | None, Option(metavar="MODEL", help="The one that a matcher is trained for.")] = None,
     steps: Annotated[int | None, Option(metavar="N", help="In place of the recipe's.")] = None,
     weights: Weights = None,
     device: Device = None,
@@ -172,7 +173,7 @@ def train(
     from oma_features.training.team import own_rank
 
     machine: dict[str, Any] = {"weights": weights, "device": device or "auto", "threads": threads, "seed": seed or 0}
-    run = oma.train(recipe, data, out, start_from=start_from, steps=steps, **machine)
+    run = oma.train(recipe, data, out, start_from=start_from, extractor=extractor, steps=steps, **machine)
     text = f"The best weights, of step {run.best_step} with a held-back score of {run.best_score:.4f}, are in {out}"
     if own_rank() == 0:
         report(vars(run) | {"folder": str(out)}, text, as_json)

@@ -1,6 +1,6 @@
 """Result types. Coordinates are pixels of the image as a viewer shows it, the top-left pixel's centre at (0, 0)."""
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from html import escape
 from typing import Any, Self
 
@@ -16,8 +16,7 @@ class Rows:
     """A result whose tensors all have one row an item, so that it can be indexed and moved like a tensor."""
 
     def tensors(self) -> dict[str, Tensor]:
-        values = {field.name: getattr(self, field.name) for field in fields(self)}
-        return {name: value for name, value in values.items() if isinstance(value, Tensor)}
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
 
     def __len__(self) -> int:
         return len(next(iter(self.tensors().values())))
@@ -31,7 +30,7 @@ class Rows:
         return replace(self, **changes)
 
     def __repr__(self) -> str:
-        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        values = {each.name: getattr(self, each.name) for each in fields(self) if each.repr}
         shown = {name: list(v.shape) if isinstance(v, Tensor) else v for name, v in values.items() if v is not None}
         return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in shown.items())})"
 
@@ -64,6 +63,7 @@ class Features(Keypoints):
 
     descriptors: Tensor  # (N, D) of unit length
     checkpoint: str  # What made the descriptors, such as "lanet.oma".
+    weights_hash: str = field(default="", repr=False)  # Of that model's weights, if it is known.
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -102,7 +102,7 @@ def write_features(file: h5py.File, photo: Photo, features: Features, uncertaint
     if "orientations" in arrays:
         group["oris"] = np.degrees(turned(arrays["orientations"], np.array(STORED_AXES[photo.orientation])))
     folder = photo.path.absolute().parents[photo.name.count("/")]
-    group.attrs.update(checkpoint=features.checkpoint, image_dir=str(folder))
+    group.attrs.update(checkpoint=features.checkpoint, weights_hash=features.weights_hash, image_dir=str(folder))
 
 
 def read_features(file: h5py.File, photo: Photo, checkpoint: str = "hloc") -> Keypoints | None:
@@ -130,7 +130,8 @@ def read_features(file: h5py.File, photo: Photo, checkpoint: str = "hloc") -> Ke
     if "descriptors" not in tensors:
         return Keypoints(**tensors, image_size=photo.size)
     tensors["descriptors"] = F.normalize(tensors["descriptors"])
-    return Features(**tensors, image_size=photo.size, checkpoint=group.attrs.get("checkpoint", checkpoint))
+    name, weights_hash = group.attrs.get("checkpoint", checkpoint), group.attrs.get("weights_hash", "")
+    return Features(**tensors, image_size=photo.size, checkpoint=name, weights_hash=weights_hash)
 
 
 def turned(angles: np.ndarray, axes: np.ndarray) -> np.ndarray:

@@ -2,17 +2,15 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from oma_features.core.errors import InputError
-from oma_features.core.files import PathLike
 from oma_features.core.types import Features
 from oma_features.zoo.adapters import under_net
 from oma_features.zoo.checkpoints import Checkpoint
-from oma_features.zoo.matchers import Matcher, described_by
+from oma_features.zoo.matchers import TrainedMatcher
 
 CITATION = "Lindenberger et al., LightGlue: Local Feature Matching at Light Speed, ICCV 2023"
 LIGHTER = {"descriptor_dim": 96, "n_layers": 6, "num_heads": 1, "depth_confidence": -1, "width_confidence": 0.95}
@@ -32,12 +30,8 @@ def authors(name: str, descriptor_size: int, fits: list[str], sha256: str, licen
     return record(name, "the authors", licence, url, "v0.1_arxiv", sha256, descriptor_size=descriptor_size, fits=fits)
 
 
-class LightGlue(Matcher):
-    """`fits` names the descriptors that the weights are for; None takes any of `descriptor_size` numbers.
-
-    Without a `descriptor_size` the model has no weights of its own, and loads the checkpoint that fits the features
-    it is given. `lighter` is the small architecture of XFeat's authors. Scores are probabilities above `threshold`.
-    """
+class LightGlue(TrainedMatcher):
+    """`lighter` is the small architecture of XFeat's authors. Scores are probabilities above `threshold`."""
 
     family = "lightglue"
     checkpoints = (
@@ -89,13 +83,8 @@ class LightGlue(Matcher):
     ) -> None:
         from kornia import feature
 
-        names = None if fits is None else [fits] if isinstance(fits, str) else list(fits)
-        super().__init__(descriptor_size=descriptor_size, lighter=lighter, fits=names, threshold=threshold)
-        self.weights: PathLike | None = None
-        self.chosen: dict[str, Self] = {}
+        super().__init__(descriptor_size, fits, {"threshold": threshold}, lighter=lighter)
         if descriptor_size is None:
-            self.checkpoint = Checkpoint(self.family, "as its checkpoints", "as its checkpoints", citation=CITATION)
-            self.eval()
             return
         self.net = feature.LightGlue(
             None, input_dim=descriptor_size, filter_threshold=threshold, **(LIGHTER if lighter else {})
@@ -105,44 +94,7 @@ class LightGlue(Matcher):
         if pretrained:
             self.load_default()
 
-    @classmethod
-    def from_pretrained(cls, source: PathLike, *, weights: PathLike | None = None, **options: Any) -> Self:
-        model = cls(**options) if source == cls.family else super().from_pretrained(source, weights=weights, **options)
-        model.weights = weights
-        return model
-
-    @classmethod
-    def files(cls, name: str, beside: Sequence[str] = ()) -> list[Checkpoint]:
-        if name != cls.family:
-            return super().files(name)
-        return cls.fitting(beside) or list(cls.checkpoints)
-
-    @classmethod
-    def fitting(cls, descriptors: Sequence[str]) -> list[Checkpoint]:
-        return [known for known in cls.checkpoints if set(known.config["fits"]) & set(descriptors)]
-
-    def paired_with(self, extractor: str) -> Self:
-        descriptor, fits = described_by(extractor), self.config["fits"]
-        if self.config["descriptor_size"] is not None:
-            if fits is None or descriptor in fits:
-                return self
-        elif fitting := self.fitting([descriptor]):
-            name = fitting[0].name
-            if name not in self.chosen:
-                self.chosen[name] = self.from_pretrained(name, weights=self.weights, threshold=self.config["threshold"])
-            return self.chosen[name].to(self.device)
-        pairings = "; ".join(f"{known.name} with {', '.join(known.config['fits'])}" for known in self.checkpoints)
-        raise InputError(
-            f"{self.checkpoint.name} was not trained for the descriptors of {descriptor}. "
-            f"These pairings work: {pairings}; nearest or adalam with any"
-        )
-
     def assign(self, features0: Features, features1: Features) -> tuple[Tensor, Tensor]:
-        if (size := features0.descriptors.shape[1]) != self.config["descriptor_size"]:
-            raise InputError(
-                f"{self.checkpoint.name} takes descriptors of {self.config['descriptor_size']} numbers, "
-                f"and those of {features0.checkpoint} have {size}"
-            )
         found = self.net({"image0": as_batch(features0), "image1": as_batch(features1)})
         return found["matches"][0], found["scores"][0]
 

@@ -139,7 +139,7 @@ class Settings:
         if isinstance(matcher, Matcher):
             # Merged extractors may each need other weights, which the matcher then picks as it matches.
             members = extractor.members if isinstance(extractor, Merged) else [extractor]
-            paired = [matcher.paired_with(member.checkpoint.name) for member in members]
+            paired = [matcher.paired_with(member.checkpoint.name, member.weights_hash()) for member in members]
             matcher = matcher if paired[1:] else paired[0]
         return MatchingChain(
             extractor, matcher, self.max_keypoints, self.max_size, self.refine, self.growth_rounds, self.effort

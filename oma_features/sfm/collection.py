@@ -61,6 +61,7 @@ class Collection:
         self.attach(chain, store, progress, spread)
         self.unreadable = dict(unreadable)
         self.computed = Counter[str]()  # What this run could not take from the store.
+        self.weights_hash = chain.extractor.weights_hash()
         numerics = str(chain.extractor.compute_dtype)
         extraction = chain.extractor.fingerprint(), numerics, chain.max_keypoints, chain.max_size
         self.extraction = key_of("features", FEATURES_REVISION, *extraction)
@@ -115,7 +116,9 @@ class Collection:
 
         fields = to_tensors(self.store.remember(key, halved))
         fields["descriptors"] = F.normalize(fields["descriptors"].float())
-        return Features(**fields, image_size=size, checkpoint=self.chain.extractor.checkpoint.name)
+        return Features(
+            **fields, image_size=size, checkpoint=self.chain.extractor.checkpoint.name, weights_hash=self.weights_hash
+        )
 
     def match_key(self, pair: Pair) -> str:
         return key_of(self.matching, *((self.photos[i].digest, self.turns[i]) for i in pair))

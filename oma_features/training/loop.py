@@ -1,5 +1,6 @@
 """The training loop of every model."""
 
+import inspect
 import logging
 import time
 from collections import defaultdict
@@ -23,6 +24,9 @@ from oma_features.training.optimizer import Optimizer
 from oma_features.training.recipes import WANTED, Recipe, build, read_recipe
 from oma_features.training.team import Team, joined
 from oma_features.zoo.checkpoints import Checkpoint
+from oma_features.zoo.extractors import Extractor
+from oma_features.zoo.matchers import described_by
+from oma_features.zoo.merging import Merged
 from oma_features.zoo.model import Model
 from oma_features.zoo.registry import load, model_class
 from oma_features.zoo.serialization import FILENAME, read_weights
@@ -46,6 +50,7 @@ def train(
     out: PathLike,
     *,
     start_from: PathLike | None = None,
+    extractor: PathLike | None = None,
     steps: int | None = None,
     weights: PathLike | None = None,
     device: str = "auto",
@@ -56,12 +61,14 @@ def train(
     """Train by a recipe on the folder `data`, keeping in `out` the weights that score best on held-back data.
 
     `data` is None for a recipe that makes its own. The same call goes on where an interrupted one stopped.
-    `start_from` names weights to fine-tune. Under torchrun, every process makes the same call.
+    `start_from` names weights to fine-tune, and `extractor` the one that a matcher is trained for.
+    Under torchrun, every process makes the same call.
     """
     if seed < 0:
         raise InputError(f"seed must be a whole number from 0, not {seed}")
     recipe = recipe if isinstance(recipe, Recipe) else read_recipe(recipe)
     recipe = recipe if steps is None else replace(recipe, steps=steps)
+    recipe = recipe if extractor is None else replace(recipe, extractor=str(extractor))
     out, folder = Path(out), None if data is None else Path(data)
     with joined(device) as team:
         trainer = build_trainer(recipe, folder, out, start_from, weights, seed, team)
@@ -94,21 +101,28 @@ def build_trainer(
     seed: int,
     team: Team,
 ) -> "Trainer":
-    model = build_model(recipe, start_from, weights, seed).to(team.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    extractor = None if recipe.extractor is None else load(recipe.extractor, team.device, weights=weights)
+    model = build_model(recipe, start_from, weights, seed, extractor).to(team.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     model.checkpoint = replace(model.checkpoint, name=f"{model.family}.{out.resolve().name}")
     with seeded(seed, torch.device("cpu")):
         objective = build(recipe.objective)
     if start_from is None and getattr(objective, "needs_start", False):
         raise InputError(f"The recipe's {recipe.objective['kind']!r} needs {WANTED['start']}")
-    source = build(recipe.data, folder=folder, start=None if start_from is None else model, out=out)
+    source = build(
+        recipe.data, folder=folder, start=None if start_from is None else model, out=out, extractor=extractor
+    )
     return Trainer(recipe, model, source, objective, seed, team)
 
 
-def build_model(recipe: Recipe, start_from: PathLike | None, weights: PathLike | None, seed: int) -> Model:
+def build_model(
+    recipe: Recipe, start_from: PathLike | None, weights: PathLike | None, seed: int, extractor: Model | None = None
+) -> Model:
     options = dict(recipe.model)
     cls = model_class(str(options.pop("family", None)))
+    binding = {} if extractor is None else binding_to(extractor, cls)
+    options |= binding
     if start_from is not None:
-        model = cls.from_pretrained(start_from, weights=weights)
+        model = cls.from_pretrained(start_from, weights=weights, **binding)
         model.checkpoint = replace(model.checkpoint, trained_by=f"a user, from {model.checkpoint.name}")
         return model
     with seeded(seed, torch.device("cpu")):
@@ -123,6 +137,17 @@ def build_model(recipe: Recipe, start_from: PathLike | None, weights: PathLike |
             raise InputError(f"The recipe's warm_start, {recipe.warm_start}, has no tensor that fits {cls.family}")
         model.load_state_dict(own | shared)
     return model
+
+
+def binding_to(extractor: Model, cls: type[Model]) -> dict[str, Any]:
+    """The arguments that tie a matcher to an extractor's descriptors."""
+    if "fits_hash" not in inspect.signature(cls).parameters:
+        raise InputError(f"{cls.family} is not trained for an extractor: leave out --extractor")
+    if not isinstance(extractor, Extractor) or isinstance(extractor, Merged):
+        raise InputError(f"{extractor.checkpoint.name} is not one extractor: give one such as lanet")
+    blank = extractor.extract(np.zeros((32, 32), np.uint8))
+    size, name = blank.descriptors.shape[1], described_by(blank.checkpoint)
+    return {"descriptor_size": size, "fits": [name], "fits_hash": extractor.weights_hash()}
 
 
 @contextmanager

@@ -19,6 +19,8 @@ KINDS = {
     "posed-pairs": "oma_features.training.posed:PosedPairs",
     "object-pairs": "oma_features.training.objects:ObjectPairs",
     "town-pairs": "oma_features.training.towns:TownPairs",
+    "cached-features": "oma_features.training.glue:CachedFeatures",
+    "assignment": "oma_features.training.glue:AssignmentObjective",
     "masked-flow": "oma_features.training.dense_objectives:MaskedFlowObjective",
     "dense": "oma_features.training.dense_objectives:DenseObjective",
     "smooth-ap": "oma_features.training.smooth_ap:SmoothAPObjective",
@@ -31,7 +33,11 @@ KINDS = {
     "kp2d": "oma_features.training.cell_objectives:KP2DObjective",
     "lanet": "oma_features.training.cell_objectives:LANetObjective",
 }
-WANTED = {"folder": "a folder to train on: give --data", "start": "trained weights to start from: give --start-from"}
+WANTED = {
+    "folder": "a folder to train on: give --data",
+    "start": "trained weights to start from: give --start-from",
+    "extractor": "an extractor to train for: give --extractor",
+}
 
 
 @dataclass(frozen=True)
@@ -48,6 +54,7 @@ class Recipe:
     warmup_steps: int = 100
     muon: bool = True
     warm_start: str | None = None  # Another family's weights. Tensors of the same name and shape are taken over.
+    extractor: str | None = None  # For a matcher: whose features it learns from, and is then bound to.
     frozen: Sequence[str] = ()  # The modules that do not learn, by name.
     validate_every: int = 500
     validation_batches: int = 8
@@ -61,7 +68,12 @@ class Recipe:
                 raise InputError(f"A recipe's {name} is a number from 0, not {value!r}")
         if not self.learning_rate:
             raise InputError("A recipe's learning_rate is a number above 0, not 0")
-        kinds: dict[str, Any] = {"muon": bool, "warm_start": str | None, "frozen": list | tuple}
+        kinds: dict[str, Any] = {
+            "muon": bool,
+            "warm_start": str | None,
+            "extractor": str | None,
+            "frozen": list | tuple,
+        }
         for name, kind in (kinds | dict.fromkeys(["model", "data", "objective"], dict)).items():
             if not isinstance(getattr(self, name), kind):
                 raise InputError(f"A recipe's {name} cannot be {getattr(self, name)!r}")

@@ -125,11 +125,15 @@ def render_spot(renderer: Renderer, rng: Generator) -> list[DepthView]:
     return views
 
 
+def partner_of(view: int, rng: Generator) -> int:
+    """Another view of its place, more likely a near one."""
+    nearness = np.array([0, 1, 0.6, 0.2, 0.05])[np.abs(np.arange(VIEWS) - view)]
+    return int(rng.choice(VIEWS, p=nearness / nearness.sum()))
+
+
 def cut_pair(views: list[DepthView], side: int, rotation_deg: float, rng: Generator) -> ViewPair | None:
     """Crops around one point in two of the views, or None if they share too little there."""
-    first = rng.integers(len(views))
-    nearness = np.array([0, 1, 0.6, 0.2, 0.05])[np.abs(np.arange(len(views)) - first)]
-    pair = views[first], views[rng.choice(len(views), p=nearness / nearness.sum())]
+    pair = views[first := int(rng.integers(VIEWS))], views[partner_of(first, rng)]
     here = rng.uniform(side / 3, np.array(SIZE) - side / 3, (1, 8, 2)).astype(np.float32)
     there, shown = pair[0].transfer(here, pair[1])
     if not shown.any():

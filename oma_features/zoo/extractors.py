@@ -143,8 +143,9 @@ class Descriptor(ImageModel):
             scales=None if scales is None else scales / zoom.mean(-1),
             orientations=batch([each.orientations for each in keypoints]),
         )
+        weights_hash = self.weights_hash()
         return [
-            with_descriptors(each, descriptors[: len(each)], self.checkpoint.name)
+            with_descriptors(each, descriptors[: len(each)], self.checkpoint.name, weights_hash)
             for each, descriptors in zip(keypoints, self.sample(encoding, points), strict=True)
         ]
 
@@ -239,6 +240,9 @@ class Compose(Extractor):
     def sample(self, encoding: Tensor, points: Points) -> Tensor:
         return self.descriptor.sample(self.descriptor.encode_padded(encoding), points)
 
+    def weights_hash(self) -> str:
+        return self.descriptor.weights_hash()
+
     def save_pretrained(self, *_: Any, **__: Any) -> Any:
         raise InputError("Save the detector and the descriptor one by one, and load them as 'folder0+folder1'")
 
@@ -255,9 +259,9 @@ def batch_pictures(images: Tensor, masks: Tensor | None = None) -> list[Picture]
     return pictures
 
 
-def with_descriptors(keypoints: Keypoints, descriptors: Tensor, checkpoint: str) -> Features:
+def with_descriptors(keypoints: Keypoints, descriptors: Tensor, checkpoint: str, weights_hash: str = "") -> Features:
     shared = (keypoints.keypoints, keypoints.scores, keypoints.image_size, keypoints.scales, keypoints.orientations)
-    return Features(*shared, descriptors=descriptors, checkpoint=checkpoint)
+    return Features(*shared, descriptors=descriptors, checkpoint=checkpoint, weights_hash=weights_hash)
 
 
 def checked(keypoints: Keypoints | Tensor | np.ndarray, picture: Picture) -> Keypoints:

@@ -28,6 +28,8 @@ class Accelerated(Model):
     Its `precision` argument is "float32", "bfloat16" or "auto": bfloat16 on a CPU that has it in hardware.
     """
 
+    origin: tuple[str] | None = None
+
     def __init__(self, **config: Any) -> None:
         if config.get("precision", "auto") not in PRECISIONS:
             raise InputError(f"Unknown precision {config['precision']!r}: give one of {', '.join(PRECISIONS)}")
@@ -40,6 +42,10 @@ class Accelerated(Model):
         native = precision == "auto" and uses_bfloat16(self.device)
         return torch.bfloat16 if native or precision == "bfloat16" else torch.float32
 
+    def weights_hash(self) -> str:
+        """Of the weights alone, at any precision and with any settings. A fused copy has that of its original."""
+        return self.origin[0] if self.origin else self.hash_with(self.foundation or self.family)
+
     def accelerated(self) -> Self:
         """The fused copy, made anew whenever the weights or settings have changed."""
         if not any(isinstance(part, ConvBlock) for part in self.modules()) and not self.training:
@@ -51,7 +57,11 @@ class Accelerated(Model):
         state = (versions, torch.stack(sums).tolist() if sums else [], self.checkpoint, settings)
         with _lock, torch.no_grad():
             if self not in _copies or _copies[self][0] != state:
-                _copies[self] = state, fuse(copy.deepcopy(self).float().eval(), self.compute_dtype)
+                twin = copy.deepcopy(self).float().eval()
+                for part in twin.modules():
+                    if isinstance(part, Accelerated):
+                        part.origin = (part.weights_hash(),)
+                _copies[self] = state, fuse(twin, self.compute_dtype)
             return _copies[self][1]
 
     def train(self, mode: bool = True) -> Self:

@@ -1,11 +1,16 @@
 """The base classes of matchers."""
 
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
 import torch
 from torch import Tensor
 
 from oma_features.core.errors import InputError
+from oma_features.core.files import PathLike
 from oma_features.core.images import MAX_SIZE, ImageLike, MaskLike, Picture, load_picture
 from oma_features.core.types import Features, Matches
+from oma_features.zoo.checkpoints import Checkpoint
 from oma_features.zoo.model import Model
 
 
@@ -19,9 +24,16 @@ class Matcher(Model):
         """One-to-one indices (M, 2) and scores (M,) for two non-empty sets."""
         raise NotImplementedError
 
-    def paired_with(self, extractor: str) -> "Matcher":
+    def paired_with(self, extractor: str, weights_hash: str = "") -> "Matcher":
         """The matcher to run on the features of this checkpoint. One that is trained for others raises `InputError`."""
         return self
+
+    def check_size(self, features: Features) -> None:
+        if (size := features.descriptors.shape[1]) != self.config.get("descriptor_size", size):
+            raise InputError(
+                f"{self.checkpoint.name} takes descriptors of {self.config['descriptor_size']} numbers, "
+                f"and those of {features.checkpoint} have {size}"
+            )
 
     def forward(self, features0: Features, features1: Features) -> Matches:
         if not isinstance(features0, Features) or not isinstance(features1, Features):
@@ -32,7 +44,8 @@ class Matcher(Model):
                 f"Descriptors of {features0.checkpoint} cannot be matched with those of {features1.checkpoint}: "
                 "describe both images with one model"
             )
-        matcher = self.paired_with(features0.checkpoint)
+        matcher = self.paired_with(features0.checkpoint, features0.weights_hash)
+        matcher.paired_with(features1.checkpoint, features1.weights_hash).check_size(features0)
         features0, features1 = features0.to(self.device), features1.to(self.device)
         if len(features0) and len(features1):
             indices, scores = matcher.assign(features0, features1)
@@ -44,6 +57,68 @@ class Matcher(Model):
     @torch.no_grad()
     def match(self, features0: Features, features1: Features) -> Matches:
         return self(features0, features1)
+
+
+class TrainedMatcher(Matcher):
+    """A matcher whose checkpoints are each trained for one descriptor.
+
+    `fits` names those descriptors; None takes any of `descriptor_size` numbers. A `fits_hash` binds it to their exact
+    weights. Without a `descriptor_size` the model has no weights of its own, and loads the checkpoint that fits the
+    features it is given, with the same `options`.
+    """
+
+    def __init__(
+        self, descriptor_size: int | None, fits: Sequence[str] | None, options: dict[str, Any], **design: Any
+    ) -> None:
+        names = None if fits is None else [fits] if isinstance(fits, str) else list(fits)
+        super().__init__(descriptor_size=descriptor_size, fits=names, **design, **options)
+        self.options, self.chosen = options, dict[str, Self]()
+        self.weights: PathLike | None = None
+        if descriptor_size is None:
+            citation = self.checkpoints[0].citation
+            self.checkpoint = Checkpoint(self.family, "as its checkpoints", "as its checkpoints", citation=citation)
+            self.eval()
+
+    @classmethod
+    def from_pretrained(cls, source: PathLike, *, weights: PathLike | None = None, **options: Any) -> Self:
+        if source == cls.family:
+            cls.check_options(options)
+            model = cls.blank(options, weights) if options.get("descriptor_size") is None else cls(**options)  # type: ignore[call-arg]
+        else:
+            model = super().from_pretrained(source, weights=weights, **options)
+        model.weights = weights
+        return model
+
+    @classmethod
+    def files(cls, name: str, beside: Sequence[str] = ()) -> list[Checkpoint]:
+        if name != cls.family:
+            return super().files(name)
+        return [known for known in cls.checkpoints if set(known.config["fits"]) & set(beside)] or list(cls.checkpoints)
+
+    def paired_with(self, extractor: str, weights_hash: str = "") -> Self:
+        descriptor = described_by(extractor)
+
+        def fits(config: Mapping[str, Any]) -> bool:
+            if weights_hash and config.get("fits_hash"):
+                return weights_hash == config["fits_hash"]
+            return config["fits"] is None or descriptor in config["fits"]
+
+        if self.config["descriptor_size"] is not None:
+            if fits(self.config):
+                return self
+        elif name := next((known.name for known in self.checkpoints if fits(known.config)), None):
+            if name not in self.chosen:
+                self.chosen[name] = self.from_pretrained(name, weights=self.weights, **self.options)
+            return self.chosen[name].to(self.device)
+        known = {each.name: each.config["fits"] for each in self.checkpoints}
+        known = ({self.checkpoint.name: self.config["fits"]} if self.config["fits"] else {}) | known
+        if weights_hash and self.config.get("fits_hash") is not None:
+            descriptor += f" with the weights {weights_hash[:8]}"
+        pairings = "; ".join(f"{name} with {', '.join(names)}" for name, names in known.items())
+        raise InputError(
+            f"{self.checkpoint.name} was not trained for the descriptors of {descriptor}. "
+            f"These pairings work: {pairings}; nearest or adalam with any"
+        )
 
 
 class ImageMatcher(Model):

@@ -69,7 +69,11 @@ class Merged(Extractor):
             optional("orientations"),
             descriptors=torch.block_diag(*(part.descriptors for part in parts)),
             checkpoint=self.checkpoint.name,
+            weights_hash=",".join(part.weights_hash for part in parts),
         )[ranks.argsort(stable=True)]
+
+    def weights_hash(self) -> str:
+        return ",".join(member.weights_hash() for member in self.members)
 
     @cached_property
     def widths(self) -> list[int]:
@@ -79,7 +83,8 @@ class Merged(Extractor):
         """A member's own features, and their rows."""
         descriptors = features.descriptors.split(self.widths, 1)[member]
         rows = descriptors.any(1).nonzero()[:, 0]
-        own = replace(features, descriptors=descriptors, checkpoint=self.members[member].checkpoint.name)[rows]
+        name, hashes = self.members[member].checkpoint.name, features.weights_hash.split(",") + [""] * member
+        own = replace(features, descriptors=descriptors, checkpoint=name, weights_hash=hashes[member])[rows]
         bare = own.scales is None or not own.scales.any()
         return replace(own, scales=None, orientations=None) if bare else own, rows
 

@@ -57,11 +57,15 @@ class Model(nn.Module):
         named = cls.find_checkpoint(source) if isinstance(source, str) else None
         if named and Path(source, FILENAME).exists():
             raise WeightsError(f"{source} is both {named.name} and a saved model here: write ./{source}, or move it")
-        if unknown := options.keys() - inspect.signature(cls).parameters.keys():
-            raise InputError(f"{cls.family} has no option {min(unknown)!r}")
+        cls.check_options(options)
         if named and not named.sources:
             return cls(**{**named.config, **options}, pretrained=True)
         return cls.from_file(cls.read(named, weights) if named else cls.open(source), named, weights, **options)
+
+    @classmethod
+    def check_options(cls, options: Mapping[str, Any]) -> None:
+        if unknown := options.keys() - inspect.signature(cls).parameters.keys():
+            raise InputError(f"{cls.family} has no option {min(unknown)!r}")
 
     @classmethod
     def read(cls, checkpoint: Checkpoint, weights: PathLike | None = None) -> WeightFile:
@@ -146,7 +150,11 @@ class Model(nn.Module):
     def fingerprint(self) -> str:
         """A hash of everything that decides this model's output: its class, arguments and present weights."""
         parts = [[part.family, part.settings] for part in self.modules() if isinstance(part, Model)]
-        digest = hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode())
+        return self.hash_with(json.dumps(parts, sort_keys=True, default=str))
+
+    def hash_with(self, text: str) -> str:
+        """A hash of the text and the present weights."""
+        digest = hashlib.sha256(text.encode())
         for tensor in self.state_dict().values():
             digest.update(tensor.cpu().flatten().view(torch.uint8).numpy())
         return digest.hexdigest()

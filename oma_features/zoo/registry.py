@@ -33,6 +33,7 @@ BUILT_IN = {
     "dedode": "oma_features.detectors.dedode:DeDoDe",
     "dinov2": "oma_features.descriptors.dinov2:DINOv2",
     "nearest": "oma_features.matchers.nearest:NearestMatcher",
+    "glue": "oma_features.matchers.glue:GlueMatcher",
     "dense": "oma_features.matchers.dense.model:MaskedDenseMatcher",
     "ufm": "oma_features.matchers.ufm:UFM",
     "adalam": "oma_features.matchers.adalam:AdaLAM",
