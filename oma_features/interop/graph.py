@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 from oma_features.detectors.aliked import ALIKED
 from oma_features.detectors.superpoint import BORDER, SuperPoint, centroid_offsets
 from oma_features.geometry.peaks import greedy_peaks
+from oma_features.matchers.glue import GlueMatcher, centred
 from oma_features.zoo.adapters import last_pixel
 from oma_features.zoo.extractors import Compose, Descriptor, Detector, Extractor, ImageModel, Points
 from oma_features.zoo.layers import cell_centres, clamped
@@ -64,6 +65,20 @@ class Graph(nn.Module):
             descriptors = descriptor.sample(encoding, Points(places[None]))[0]
             found = (scores > 0).nonzero()[:, 0]
             return xy[found], scores[found], descriptors[found]
+
+
+class MatcherGraph(nn.Module):
+    """`match` on plain tensors."""
+
+    def __init__(self, model: GlueMatcher) -> None:
+        super().__init__()
+        self.model = copy.deepcopy(model).cpu().float()
+        self.eval()
+
+    def forward(
+        self, xy0: Tensor, descriptors0: Tensor, size0: Tensor, xy1: Tensor, descriptors1: Tensor, size1: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        return self.model.best([centred(xy0, size0), centred(xy1, size1)], [descriptors0, descriptors1])
 
 
 class FreeSizes(TorchFunctionMode):

@@ -4,6 +4,7 @@ Attention alone needs millions of pairs to learn that true matches have matching
 match probabilities are pooled over pairs of neighbourhoods, and a tiny network turns the counts into a prior.
 """
 
+from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -34,7 +35,7 @@ class Estimate(NamedTuple):
 
 
 class GlueMatcher(TrainedMatcher):
-    """Scores are probabilities above `threshold`. `precision` is "float32", or "auto" for bfloat16 where a CPU has it."""
+    """Scores are probabilities above `threshold`. `precision` "auto" is bfloat16 where a CPU has it."""
 
     family = "glue"
     checkpoints = (record("oma-small", "lanet.oma-small", 128, ""),)
@@ -95,7 +96,8 @@ class GlueMatcher(TrainedMatcher):
 
     def best(self, xy: Sequence[Tensor], descriptors: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         """`assign` on plain tensors, without a batch axis."""
-        *_, (pairing, matchable0, matchable1) = self.estimates([e[None] for e in xy], [e[None] for e in descriptors])
+        estimates = self.estimates([each[None] for each in xy], [each[None] for each in descriptors])
+        pairing, matchable0, matchable1 = deque(estimates, maxlen=1).pop()
         chances, columns = pairing[0].max(1)
         scores = chances.float() * matchable0[0].sigmoid() * matchable1[0].sigmoid()[columns]
         # Where rounding makes two rows tie for a column, the first keeps it.
@@ -144,7 +146,7 @@ def centred(xy: Tensor, size: Tensor) -> Tensor:
 
 
 def neighbourhoods(xy: Tensor) -> Tensor:
-    """(B, N, G): each keypoint's shares in the neighbourhoods of every few keypoints, so dense places have small ones."""
+    """(B, N, G): each keypoint's shares in the neighbourhoods of every few keypoints, small where those are dense."""
     anchors = xy[:, ::PER_ANCHOR][:, :MAX_ANCHORS]
     squares = (xy[..., :1] - anchors[:, None, :, 0]).square() + (xy[..., 1:] - anchors[:, None, :, 1]).square()
     reach = F.pad(squares, (0, 4), value=8.0).topk(4, largest=False).values[..., 3:] + 1e-6
