@@ -147,7 +147,7 @@ def centred(xy: Tensor, size: Tensor) -> Tensor:
 
 def neighbourhoods(xy: Tensor) -> Tensor:
     """(B, N, G): each keypoint's shares in the neighbourhoods of every few keypoints, small where those are dense."""
-    anchors = xy[:, ::PER_ANCHOR][:, :MAX_ANCHORS]
+    anchors = xy[:, torch.arange(0, torch.sym_min(xy.shape[1], PER_ANCHOR * MAX_ANCHORS), PER_ANCHOR)]
     squares = (xy[..., :1] - anchors[:, None, :, 0]).square() + (xy[..., 1:] - anchors[:, None, :, 1]).square()
     reach = F.pad(squares, (0, 4), value=8.0).topk(4, largest=False).values[..., 3:] + 1e-6
     return (-2 * squares / reach).clamp(min=-30).softmax(2)
