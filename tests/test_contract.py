@@ -33,7 +33,7 @@ EXTRACTORS, DESCRIPTORS, MATCHERS, IMAGE_MATCHERS = (
 )
 COMPOSED = ["sift+lanet.oma-small", "lanet.oma-small+sift"]
 TRAINED = [name for name in EXTRACTORS if RECORDS[name]["offline"]]
-GENERAL_MATCHERS = [name for name in MATCHERS if RECORDS[name]["offline"]]
+GENERAL_MATCHERS = [name for name in MATCHERS if RECORDS[name]["offline"] and "fits" not in RECORDS[name]["config"]]
 DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available(), *["mps"] * torch.backends.mps.is_available()]
 BACKBONES = TemporaryDirectory()
 
@@ -235,7 +235,7 @@ def test_matchers_take_few_keypoints_and_refuse_mixed_descriptors(name, small):
     config = RECORDS[name]["config"]
     descriptors = F.normalize(torch.randn(5, config.get("descriptor_size", 128), generator=torch.manual_seed(0)))
     features = build("sift").extract(small, max_keypoints=5)
-    features = replace(features, descriptors=descriptors, checkpoint=config.get("fits", ["any"])[0])
+    features = replace(features, descriptors=descriptors, checkpoint=config.get("fits", ["any"])[0], weights_hash="")
     for count0, count1 in [(0, 0), (0, 5), (5, 0), (1, 1), (1, 5), (5, 1)]:
         matches = build(name).match(features[:count0], features[:count1])
         assert matches.keypoints0.shape == matches.keypoints1.shape == matches.indices.shape == (len(matches.scores), 2)

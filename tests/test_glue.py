@@ -37,7 +37,9 @@ def test_it_finds_more_true_matches_than_nearest_and_fewer_false_ones(features, 
         there = project(lift(xy, depth[tuple(np.rint(xy).astype(int).T[::-1])], K, poses[0]), K, poses[1])
         return np.linalg.norm(there - matches.keypoints1.numpy(), axis=1) < 3
 
-    ours, plain = (right(m.match(*features)) for m in (oma.GlueMatcher(precision=precision), oma.NearestMatcher(ratio=1)))
+    ours, plain = (
+        right(m.match(*features)) for m in (oma.GlueMatcher(precision=precision), oma.NearestMatcher(ratio=1))
+    )
     assert ours.sum() > 1.1 * plain.sum() > 30
     assert ours.mean() > plain.mean() + 0.1
 
@@ -80,7 +82,10 @@ def test_labels_follow_the_points_and_not_what_hides_them():
     # The same point, one 4 px off, a nearer one on the same ray of the second view, and one elsewhere.
     second = np.float32([first[0], first[1] + [4, 0, 0, 0], [(200 + 50) / 2 - 50, 40, 0.5, 1], [400, 9, 1, 1]])[::-1]
     partners = glue.labelled([view(0, first), view(50, second)], 4, np.random.default_rng(0))[2]
-    assert partners.tolist() == [[3, glue.UNSURE, glue.UNMATCHED, glue.UNMATCHED], [glue.UNMATCHED] * 2 + [glue.UNSURE, 0]]
+    assert partners.tolist() == [
+        [3, glue.UNSURE, glue.UNMATCHED, glue.UNMATCHED],
+        [glue.UNMATCHED] * 2 + [glue.UNSURE, 0],
+    ]
 
 
 def test_one_recipe_trains_it_for_any_extractor(rendered, tmp_path, monkeypatch):
