@@ -104,7 +104,7 @@ def test_gradients_reach_every_weight_and_the_image(name, image):
 
 def test_the_constructor_loads_the_default_or_nothing():
     assert "lanet.oma, trained by oma_features" in repr(oma.LANet())
-    assert oma.LANet(architecture="small").checkpoint.name == "lanet.oma-small"
+    assert oma.LANet(architecture="small-wide").checkpoint.name == "lanet.oma-small"
     assert oma.LANet(pretrained=False).checkpoint.name == "lanet.untrained"
     with pytest.raises(TypeError):
         oma.LANet(supression_px=2)

@@ -97,8 +97,7 @@ def test_one_recipe_trains_it_for_any_extractor(rendered, tmp_path, monkeypatch)
     data = recipe.data | {"towns": 1, "planes": 2, "counts": [96], "rendered": 0.3}
     recipe = replace(recipe, data=data, steps=40, validate_every=20, validation_batches=2, warmup_steps=5)
     run = oma.train(recipe, rendered.images, tmp_path, extractor="sift")
-    losses = [entry["pairing2"] + entry["matchable2"] for entry in run.history[1:]]
-    assert losses[1] < 0.9 * losses[0]
+    assert run.history[-1]["held_back"] > run.history[0]["held_back"] + 0.01
     assert {path.stem.split("-")[0] for path in (tmp_path / "features").iterdir()} == {"town", "photo"}
     found = [oma.SIFT().extract(path) for path in rendered.paths[:2]]
     assert len(oma.load(tmp_path).match(*found)) > 30

@@ -7,6 +7,7 @@ from argparse import Namespace
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -51,17 +52,20 @@ class Accuracy:
             "`--extractor lanet`": partial(self.mapping, extractor="lanet"),
         }
         rivals = {"COLMAP": partial(self.peer, "colmap"), "ALIKED + LightGlue": partial(self.peer, "aliked-lg")}
-        sparse = {"`oma reconstruct`": self.mapping} | rivals
+        sparse = dict(list(presets.items())[:3]) | rivals
         float32 = oma.LANet(precision="float32")
         return {
             "mapping": rows(MAPPING, presets | rivals),
             "sparse": rows(SPARSE, {label: partial(job, every=3) for label, job in sparse.items()}),
+            "glue": {f"`{name}`": partial(self.matcher, name) for name in ("nearest", "glue")}
+            | {"ALIKED's `lightglue`": partial(self.matcher, "lightglue", "aliked", scored=False)},
             "leaderboard": {f"`{name}`": partial(self.ranked, name) for name in EXTRACTORS},
             "mixes": rows(STEREO, {f"`{n}`": partial(self.stereo, extractor=n, refine=False) for n in MIXES}, False),
             "stereo": rows(
                 STEREO,
                 {
                     "default pipeline": self.stereo,
+                    "`--preset fast`": partial(self.stereo, preset="fast"),
                     "default pipeline, pictures turned": lambda folder, work: self.stereo(turned(folder, work), work),
                     "`lanet.oma` unrefined, float32": partial(self.stereo, extractor=float32, refine=False),
                     "COLMAP": partial(self.peer, "colmap", stereo=True),
@@ -100,12 +104,25 @@ class Accuracy:
         scores = oma.evaluate_stereo(folder, store=work / "store.sqlite", **self.options(folder, **options))
         return scores["auc5"], scores["seconds"]
 
+    def matcher(self, name: str, extractor: str = "lanet.oma-small", scored: bool = True) -> Row:
+        matcher, describe = (oma.load(each, weights=self.weights) for each in (name, extractor))
+        features = [describe.extract(path) for path in sorted((self.data / CASTLE / "images").iterdir())[:6]]
+        matcher.match(*features[:2])
+        start = time.perf_counter()
+        for pair in pairwise(features):
+            matcher.match(*pair)
+        timing = {"ms a pair": f"{1000 * (time.perf_counter() - start) / (len(features) - 1):.0f}"}
+        job = partial(self.stereo, extractor=extractor, matcher=name, effort=0)
+        return (self.over(STEREO, job, timed=False) if scored else {}) | timing
+
     def ranked(self, name: str) -> Row:
         plain, refined = {}, []
         for scene in STEREO:
             with tempfile.TemporaryDirectory() as work:
                 plain[scene] = self.stereo(self.data / scene, Path(work), extractor=name, refine=False)[0]
-                refined.append(self.stereo(self.data / scene, Path(work), extractor=name)[0])  # On stored features.
+                refined.append(
+                    self.stereo(self.data / scene, Path(work), extractor=name, effort=0)[0]
+                )  # Stored features.
         options = self.options(self.data / FOUNTAIN, extractor=name, refine=False)
         planar, record = oma.evaluate_homography(self.data / "homography", **options), find_checkpoint(name)
         return {kind: f"{np.mean([plain[scene] for scene in scenes]):.1f}" for kind, scenes in KINDS.items()} | {

@@ -105,7 +105,7 @@ def matcher_plan(model: GlueMatcher, mask: bool) -> Plan:
         )
         return tuple(tensor for side in sides for tensor in side)
 
-    inputs = {}
+    inputs: dict[str, dict[int, str]] = {}
     for side in "01":
         inputs |= {f"keypoints{side}": {0: f"count{side}"}, f"descriptors{side}": {0: f"count{side}"}}
         inputs[f"image_size{side}"] = {}

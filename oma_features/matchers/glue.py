@@ -38,7 +38,9 @@ class GlueMatcher(TrainedMatcher):
     """Scores are probabilities above `threshold`. `precision` "auto" is bfloat16 where a CPU has it."""
 
     family = "glue"
-    checkpoints = (record("oma-small", "lanet.oma-small", 128, ""),)
+    checkpoints = (
+        record("oma-small", "lanet.oma-small", 128, "b46a134ccb40e7999d5447e088ac6bc52188c6893b745cd3bed84d3c5aac2ead"),
+    )
 
     def __init__(
         self,
@@ -49,7 +51,7 @@ class GlueMatcher(TrainedMatcher):
         fits_hash: str = "",
         width: int = 64,
         layers: int = 2,
-        threshold: float = 0.05,
+        threshold: float = 0.01,
         precision: str = "auto",
     ) -> None:
         from kornia.feature import lightglue

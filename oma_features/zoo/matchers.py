@@ -83,7 +83,7 @@ class TrainedMatcher(Matcher):
     def from_pretrained(cls, source: PathLike, *, weights: PathLike | None = None, **options: Any) -> Self:
         if source == cls.family:
             cls.check_options(options)
-            model = cls.blank(options, weights) if options.get("descriptor_size") is None else cls(**options)  # type: ignore[call-arg]
+            model = cls.blank(options, weights) if options.get("descriptor_size") is None else cls(**options)
         else:
             model = super().from_pretrained(source, weights=weights, **options)
         model.weights = weights
