@@ -168,7 +168,8 @@ def agreement(models: Sequence[Reconstruction], pairs: Sequence[VerifiedPair], z
     owners = {number - 1: model for model in reversed(models) for number in model.reg_image_ids()}
     shares = np.full(len(pairs), np.nan)
     for row, pair in enumerate(pairs):
-        if pair.image0 in owners and (model := owners[pair.image0]) is owners.get(pair.image1):
+        if pair.image0 in owners and owners[pair.image0] is owners.get(pair.image1):
+            model = owners[pair.image0]
             first, second = model.image(pair.image0 + 1), model.image(pair.image1 + 1)
             sample = pair.indices[:: len(pair.indices) // AGREEMENT_SAMPLE + 1].T.tolist()
             rays = [
