@@ -126,9 +126,10 @@ def test_any_job_reads_and_writes_the_drivers_store(cluster, rendered):
 
 def test_machines_that_differ_in_bfloat16_all_use_float32(cluster, rendered, monkeypatch):
     other = not fast.has_bfloat16(torch.device("cpu"))
-    exact = oma.load("lanet.oma-small", precision="float32")
+    exact = {"extractor": oma.load("lanet.oma-small", precision="float32")}
+    exact["matcher"] = oma.NearestMatcher(ratio=1.0, precision="float32")
     monkeypatch.setattr(fast, "has_bfloat16", lambda _: other)
-    with opened(rendered.images, extractor=exact) as local, opened(rendered.images, cluster=cluster) as spread:
+    with opened(rendered.images, **exact) as local, opened(rendered.images, cluster=cluster) as spread:
         assert spread.extraction == local.extraction
         assert same(spread.for_pairs(matches_of, [(0, 1)])[0, 1], local.matches((0, 1)))
 

@@ -128,13 +128,14 @@ from oma_features.zoo.registry import families, model_class
 assert oma.__file__.startswith(sys.argv[1])
 
 image = cv2.resize(numpy.random.default_rng(0).integers(0, 256, (16, 16, 3), numpy.uint8), (64, 64))
-features = dataclasses.replace(oma.SIFT().extract(image), checkpoint="aliked.n16")
+sift = oma.SIFT().extract(image)
 results = {}
 for family in [name for name in families() if name != "ufm"][:: int(sys.argv[2])]:  # That one is not on PyPI.
     cls = model_class(family)
     with torch.random.fork_rng():
         torch.manual_seed(0)
         model = cls(pretrained=False, **cls.checkpoints[0].config).eval()
+    features = dataclasses.replace(sift, checkpoint=model.config.get("fits", ["sift"])[0], weights_hash="")
     if cls.kind in ("extractor", "descriptor"):
         result = model.describe(image, features.keypoints).descriptors
     elif cls.kind == "segmenter":

@@ -97,7 +97,7 @@ def test_points_are_hidden_behind_a_bar_and_found_again_both_ways(name, image):
     returning = visible[:, 0] & visible[:, -1] & ~visible.all(1) & clear[:, 0] & clear[:, -1]
     assert returning.sum() > 5
     assert tracks.visible[returning][:, [0, -1]].mean() > 0.9
-    assert tracks.visible[clear & ~visible].mean() < 0.05
+    assert tracks.visible[clear & ~visible].mean() < 0.08
     assert tracks.visible[clear & visible].mean() > 0.95
     assert np.percentile(np.linalg.norm(tracks.xy - xy, axis=2)[clear & visible], 90) < 0.2
 

@@ -1,6 +1,6 @@
 """A small LightGlue for our own extractors, with neighbourhood consensus built in.
 
-Attention alone needs millions of pairs to learn that true matches have matching neighbours. Here that is counted:
+True matches have matching neighbours. Attention would have to learn that, and here it is counted instead:
 match probabilities are pooled over pairs of neighbourhoods, and a tiny network turns the counts into a prior.
 """
 
