@@ -120,7 +120,7 @@ def test_any_job_reads_and_writes_the_drivers_store(cluster, rendered):
 
     with opened(rendered.images, cluster=cluster) as collection:
         collection.store.remember("given", lambda: {"n": np.ones(1)})
-        assert collection.for_photos(job, collection.photos) == [6] * 6
+        assert collection.for_each(job, collection.photos, "Extracting") == [6] * 6
         assert collection.store.remember("5.png", dict)["n"] == 6
 
 

@@ -68,6 +68,10 @@ class Mapper:
                 posed.update(model.reg_image_ids())
         return largest_first(whole)
 
+    @property
+    def adjustment_steps(self) -> int:
+        return 15 if self.fixed_intrinsics else 40
+
     def incremental_options(self) -> pycolmap.IncrementalPipelineOptions:
         options = pycolmap.IncrementalPipelineOptions(num_threads=self.threads, random_seed=self.seed)
         mapper, triangulation, free = options.mapper, options.triangulation, not self.fixed_intrinsics
@@ -105,7 +109,7 @@ class Mapper:
             options.min_model_size = options.mapper.track_min_num_views_per_track = adjustment.min_track_length = 2
             options.mapper.global_positioning.min_num_view_per_track = 2
         adjustment.ceres.auto_select_solver_type = True
-        adjustment.ceres.solver_options.max_num_iterations = 15 if self.fixed_intrinsics else 40
+        adjustment.ceres.solver_options.max_num_iterations = self.adjustment_steps
         adjustment.ceres.solver_options.function_tolerance = 1e-3
         return options
 
@@ -119,7 +123,7 @@ class Mapper:
         options.ceres.loss_function_scale = POLISH_SCALE_PX * self.zoom
         solver = options.ceres.solver_options
         solver.num_threads, solver.function_tolerance = self.threads, 3e-4
-        solver.max_num_iterations = steps or (15 if self.fixed_intrinsics else 40)
+        solver.max_num_iterations = steps or self.adjustment_steps
         config = held or pycolmap.BundleAdjustmentConfig()
         for image_id in model.reg_image_ids():
             config.add_image(image_id)

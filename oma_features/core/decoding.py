@@ -21,6 +21,7 @@ from oma_features.core.types import Size
 
 # Pillow's readers raise all of these on damaged files.
 DAMAGE = (OSError, SyntaxError, ValueError, EOFError, RuntimeError, TypeError, LookupError, struct.error)
+LOSSY = ("JPEG", "MPO", "WEBP", "HEIF", "AVIF")
 UNWRITTEN = bytes(16_384)  # No compressed picture ends so. A download that reserved its space and stopped does.
 
 
@@ -87,7 +88,7 @@ def require_whole(file: Image.Image, path: Path) -> None:
     if file.format == "PNG":
         with Image.open(path) as again:
             again.verify()
-    elif file.format in ("JPEG", "MPO", "WEBP", "HEIF", "AVIF"):
+    elif file.format in LOSSY:
         content = path.read_bytes()
         # Some cameras pad a JPEG after its end marker.
         unwritten = content.endswith(UNWRITTEN) and not content.rstrip(b"\0").endswith(b"\xff\xd9")

@@ -10,13 +10,12 @@ import numpy as np
 import torch
 from PIL import Image
 
-from oma_features.core.decoding import decoded, deep_colour, has_deep_colour, opened, upright_size
+from oma_features.core.decoding import LOSSY, decoded, deep_colour, has_deep_colour, opened, upright_size
 from oma_features.core.errors import ImageError, InputError
 from oma_features.core.files import PathLike
 from oma_features.core.types import Size
 
 MAX_SIZE = 1024
-LOSSY = ("JPEG", "MPO", "WEBP", "HEIF", "AVIF")
 HUGE = 100_000_000  # Pixels. Larger images are shrunk before NumPy gets its copies of them.
 SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".tif", ".tiff", ".webp", ".avif", ".heic", ".heif", ".hif"}
 SUFFIXES |= {".bmp", ".ppm", ".pgm"}

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from oma_features.colmap import plain
+from oma_features.colmap.mapping import MAPPER_ERRORS
 from oma_features.colmap.native import quiet_colmap
 from oma_features.core.errors import InputError
 from oma_features.core.files import PathLike
@@ -25,7 +26,6 @@ from oma_features.evaluation.truth import PosedScene, read_scenes
 from oma_features.geometry.poses import relative_pose
 from oma_features.pipelines.settings import Options, Settings
 from oma_features.pipelines.sites import for_scenes
-from oma_features.sfm.clusters import MAPPER_ERRORS
 from oma_features.sfm.collection import Records, matches_of
 
 log = logging.getLogger(__name__)

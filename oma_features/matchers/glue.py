@@ -13,13 +13,12 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from oma_features.core.devices import has_bfloat16
-from oma_features.core.errors import InputError
 from oma_features.core.types import Features
+from oma_features.matchers.lightglue import CITATION
 from oma_features.zoo.backbones import attend
 from oma_features.zoo.checkpoints import Checkpoint, shipped
 from oma_features.zoo.matchers import TrainedMatcher
 
-CITATION = "Lindenberger et al., LightGlue: Local Feature Matching at Light Speed, ICCV 2023"
 PER_ANCHOR, MAX_ANCHORS = 8, 512  # Keypoints to a neighbourhood, and the most neighbourhoods.
 FLOOR = 0.02  # Of a count, so that its logarithm stays finite.
 
@@ -56,8 +55,7 @@ class GlueMatcher(TrainedMatcher):
     ) -> None:
         from kornia.feature import lightglue
 
-        if precision not in ("auto", "float32"):
-            raise InputError(f"Unknown precision {precision!r}: give auto or float32")
+        self.check_precision(precision)
         design = {"fits_hash": fits_hash, "width": width, "layers": layers}
         super().__init__(descriptor_size, fits, {"threshold": threshold, "precision": precision}, **design)
         if descriptor_size is None:

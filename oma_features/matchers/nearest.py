@@ -26,8 +26,7 @@ class NearestMatcher(Matcher):
     def __init__(self, *, pretrained: bool = True, ratio: float = 0.95, precision: str = "auto") -> None:
         if not 0 < ratio <= 1:
             raise InputError(f"The ratio must be above 0 and at most 1, not {ratio}")
-        if precision not in ("auto", "float32"):
-            raise InputError(f"Unknown precision {precision!r}: give auto or float32")
+        self.check_precision(precision)
         super().__init__(ratio=ratio, precision=precision)
         self.load_default()
 
@@ -50,29 +49,26 @@ def mutual_neighbours(
         scale = 127 / max(1e-3, *(float(each.abs().amax()) for each in (descriptors0, descriptors1)))
         descriptors0, descriptors1 = ((each * scale).round_().to(torch.int8) for each in (descriptors0, descriptors1))
         unit = scale**2
-    lowest, parts, rivals = -(2**30), [], []
+    lowest, parts = -(2**30), []
+    rivals = torch.tensor(lowest, device=descriptors0.device)  # Each column's best among other rows.
     for chunk in descriptors0.split(max(128, CHUNK // len(descriptors1))):
         similarity, nearest = similarities(chunk, descriptors1)
         claim = torch.arange(len(chunk), device=chunk.device), nearest
         best = similarity[claim]
         similarity[claim] = lowest
-        rivals.append(similarity.amax(0))
+        rivals = similarity.amax(0).maximum(rivals)
         parts.append((nearest, best, similarity.amax(1) if ratio < 1 else best))
     nearest, best, second = (torch.cat(part) for part in zip(*parts, strict=True))
-    best, second, others = (
-        best / unit,
-        second / unit,
-        torch.stack(rivals).amax(0) / unit,
-    )  # Of each column's other rows.
+    best, second, rivals = best / unit, second / unit, rivals / unit
 
     rows = torch.arange(len(best), device=best.device)
-    strongest = torch.full_like(others, -torch.inf).scatter_reduce(0, nearest, best, "amax")[nearest] == best
-    winners = rows.new_full(others.shape, len(rows)).scatter_reduce(
+    strongest = torch.full_like(rivals, -torch.inf).scatter_reduce(0, nearest, best, "amax")[nearest] == best
+    winners = rows.new_full(rivals.shape, len(rows)).scatter_reduce(
         0, nearest, rows.where(strongest, len(rows)), "amin"
     )
     won = winners[nearest] == rows
-    others = others.scatter_reduce(0, nearest, best.masked_fill(won, -torch.inf), "amax")
-    runner_up = second.maximum(others[nearest])
+    rivals = rivals.scatter_reduce(0, nearest, best.masked_fill(won, -torch.inf), "amax")
+    runner_up = second.maximum(rivals[nearest])
     # Between unit vectors, the squared distance is 2 - 2 × similarity.
     distinct = best >= runner_up if ratio == 1 else (1 - best).clamp(min=1e-6) <= ratio**2 * (1 - runner_up)
     return rows[won & distinct], nearest[won & distinct]

@@ -70,7 +70,7 @@ class Collection:
         self.matching = key_of("matches", MATCHES_REVISION, self.extraction, *matching)
 
         missing = [photo for photo in photos if self.features_key(photo, 0) not in store]
-        reasons = self.for_photos(try_extracting, missing, "Extracting")
+        reasons = self.for_each(try_extracting, missing, "Extracting")
         self.unreadable |= {photo.name: reason for photo, reason in zip(missing, reasons, strict=True) if reason}
         self.computed["images"] = reasons.count(None)
         self.photos = [photo for photo in photos if photo.name not in self.unreadable]
@@ -163,11 +163,6 @@ class Collection:
         if self.spread is not None:
             return self.spread(self, job, items, title)
         return run_all(partial(job, self), items, title, self.progress)
-
-    def for_photos(
-        self, job: Callable[["Collection", Photo], Result], photos: Sequence[Photo], title: str = "Extracting"
-    ) -> list[Result]:
-        return self.for_each(job, photos, title)
 
     def for_pairs(
         self, job: Callable[["Collection", Pair], Result], pairs: Sequence[Pair], title: str | None = None

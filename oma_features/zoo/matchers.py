@@ -28,6 +28,11 @@ class Matcher(Model):
         """The matcher to run on the features of this checkpoint. One that is trained for others raises `InputError`."""
         return self
 
+    @staticmethod
+    def check_precision(precision: str) -> None:
+        if precision not in ("auto", "float32"):
+            raise InputError(f"Unknown precision {precision!r}: give auto or float32")
+
     def check_size(self, features: Features) -> None:
         if (size := features.descriptors.shape[1]) != self.config.get("descriptor_size", size):
             raise InputError(
