@@ -245,6 +245,22 @@ def test_the_callers_ray_stays(cluster):
     assert cluster.on_each(lambda actor: actor.threads, Desk()) == [1, 1]
 
 
+def test_the_host_outlives_its_grandchildren_and_orphans():
+    code = """
+import os, subprocess, sys, psutil
+from oma_features.core.cluster.host import end_offspring
+os.setsid()
+program = "import os, time; held = bytes([1]) * 2**28; print(os.getpid(), flush=True); time.sleep(60)"
+slow_to_die = f"{sys.executable} -c '{program}'"
+shells = [subprocess.Popen(slow_to_die + end, shell=True, stdout=subprocess.PIPE) for end in ("; true", " &")]
+started = [psutil.Process(int(shell.stdout.readline())) for shell in shells]
+end_offspring()
+left = [each.info for each in psutil.process_iter(["status", "cmdline"]) if each in started]
+assert all(each["status"] in (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD) for each in left), left
+"""
+    run_python(code)
+
+
 def test_a_local_cluster_leaves_nothing_behind(rendered, tmp_path):
     code = """
 import os, signal, sys, psutil, torch, oma_features as oma
@@ -262,7 +278,8 @@ assert oma.extract_folder(sys.argv[1], sys.argv[2], cluster="local", preset="fas
 assert state() == before
 (folder,) = set(filter(None, seen.values()))
 assert len(seen) > 3 and not os.path.exists(folder)
-assert not [each for each in seen if each.is_running() and each.status() != psutil.STATUS_ZOMBIE]
+left = [each.info for each in psutil.process_iter(["status", "cmdline"]) if each in seen]
+assert all(each["status"] in (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD) for each in left), left
 assert not os.listdir(os.environ["HOME"])
 """
     (tmp_path / "home").mkdir()

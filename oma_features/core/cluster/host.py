@@ -9,6 +9,7 @@ import secrets
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from unittest.mock import patch
@@ -68,9 +69,30 @@ def serve(nodes: list[list[int]], folder: str) -> None:
     sys.stdin.readline()
 
 
-def main() -> None:
+def end_offspring() -> None:
+    """Kill all that this process has started, at any remove, and return once it is gone.
+
+    A kill takes a while, and until then its victim may start another. An orphan is known by our session.
+    """
     import psutil
 
+    me, known = psutil.Process(), set()
+    while True:
+        known.update(me.children(recursive=True))
+        living = False
+        for process in psutil.process_iter():
+            with suppress(psutil.Error, OSError):
+                ours = process in known or (os.name == "posix" and os.getsid(process.pid) == me.pid)
+                if ours and process != me and process.status() != psutil.STATUS_ZOMBIE:
+                    process.kill()
+                    living = True
+        if not living:
+            psutil.wait_procs(me.children())
+            return
+        time.sleep(0.01)
+
+
+def main() -> None:
     # Ray's sockets lie in it, and their paths may have only a hundred characters.
     parent = "/tmp" if os.name == "posix" else None
     with tempfile.TemporaryDirectory(prefix="oma-ray-", dir=parent, ignore_cleanup_errors=True) as folder:
@@ -79,10 +101,7 @@ def main() -> None:
         except Exception as error:
             print(json.dumps({"error": str(error)}), flush=True)
         finally:
-            for process in psutil.Process().children(recursive=True):
-                with suppress(psutil.NoSuchProcess):
-                    process.kill()
-            psutil.wait_procs(psutil.Process().children())
+            end_offspring()
 
 
 if __name__ == "__main__":
