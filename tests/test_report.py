@@ -216,7 +216,7 @@ def test_sample_matches_of_turned_photos_obey_the_true_geometry(troubled):
 )
 def test_a_weak_image_is_named(change, words):
     sound = Shot("a.jpg", "posed", None, 0, None, 500, 0.2, False, 3, False)
-    (finding,) = scene_findings([sound, Shot(**vars(sound) | change)], [2])
+    (finding,) = scene_findings([sound, Shot(**vars(sound) | change)], [2], ())
     assert words in finding.text
     assert finding.images == [1]
 

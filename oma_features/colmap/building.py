@@ -1,6 +1,6 @@
 """A COLMAP model from poses and points that were found elsewhere, and a mesh from a cloud."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +13,19 @@ MESH_DEPTH = 8  # The octree's: 256 cells a side, about one for each pixel acros
 MESH_TRIM = 5.5  # Surface with less support than this is cut away, so that unseen sides stay open.
 
 
+def posed_model(
+    views: Sequence[View], poses: Mapping[int, np.ndarray], keypoints: Sequence[np.ndarray]
+) -> pycolmap.Reconstruction:
+    """The views that have a pose, without points. View i becomes image i + 1."""
+    model = pycolmap.Reconstruction()
+    for camera in {views[i].camera.camera_id: views[i].camera for i in poses}.values():
+        model.add_camera_with_trivial_rig(camera)
+    for i, pose in poses.items():
+        image = pycolmap.Image(views[i].photo.name, views[i].to_colmap(keypoints[i]), views[i].camera.camera_id, i + 1)
+        model.add_image_with_trivial_frame(image, pycolmap.Rigid3d(pose))
+    return model
+
+
 def build_model(
     views: Sequence[View],
     poses: Sequence[np.ndarray],
@@ -21,13 +34,8 @@ def build_model(
     colours: np.ndarray,
     sightings: np.ndarray,
 ) -> pycolmap.Reconstruction:
-    """View i becomes image i + 1. `sightings` are rows of a point, a view and one of its keypoints."""
-    model = pycolmap.Reconstruction()
-    for camera in {view.camera.camera_id: view.camera for view in views}.values():
-        model.add_camera_with_trivial_rig(camera)
-    for number, (view, pose, xy) in enumerate(zip(views, poses, keypoints, strict=True), 1):
-        image = pycolmap.Image(view.photo.name, view.to_colmap(xy), view.camera.camera_id, number)
-        model.add_image_with_trivial_frame(image, pycolmap.Rigid3d(pose))
+    """`sightings` are rows of a point, a view and one of its keypoints."""
+    model = posed_model(views, dict(enumerate(poses)), keypoints)
     tracks: dict[int, list[pycolmap.TrackElement]] = {}
     for point, image, row in sightings.tolist():
         tracks.setdefault(point, []).append(pycolmap.TrackElement(image + 1, row))

@@ -4,7 +4,7 @@ import copy
 import math
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +18,7 @@ from oma_features.core.files import scratch_folder
 MAPPER_ERRORS = RuntimeError, ValueError, IndexError  # What COLMAP's failed checks become.
 POLISH_SCALE_PX = 0.3  # Of the last adjustment's Cauchy loss: about the error of an aligned match.
 FULL_POLISH_UP_TO = 100_000  # Observations. Beyond, the poses from the thinned points are as good.
+SLACKS = (10, 3, 1)  # Of the thresholds, in each round from rough poses.
 AGREEMENT_PX, AGREEMENT_SAMPLE = 2.0, 60
 
 
@@ -25,7 +26,7 @@ AGREEMENT_PX, AGREEMENT_SAMPLE = 2.0, 60
 class Mapper:
     """One way to run COLMAP on a database."""
 
-    method: str  # "incremental" or "global"; `sfm/mapping.py` also takes "auto".
+    method: str  # "incremental" or "global"; `sfm/mapping.py` also takes "auto" and "pose-graph".
     fixed_intrinsics: bool
     zoom: float  # Image pixels to a working pixel. Thresholds grow with it.
     threads: int
@@ -51,11 +52,23 @@ class Mapper:
             self.polish(model)
         return largest_first(models)
 
+    def tighten(self, models: list[Reconstruction], database: Path) -> list[Reconstruction]:
+        """Give points to models whose poses are only rough, and adjust both."""
+        cache, options = cached(database), self.incremental_options()
+        for model in models:
+            for slack in SLACKS:
+                mapper, loose = pycolmap.IncrementalMapper(cache), replace(self, zoom=slack * self.zoom)
+                mapper.begin_reconstruction(model)
+                for image_id in model.reg_image_ids():
+                    mapper.triangulate_image(options.get_triangulation(), image_id)
+                mapper.end_reconstruction(False)
+                if model.num_points3D():
+                    loose.polish(model)
+        return largest_first([model for model in models if model.num_points3D()])
+
     def complete(self, models: list[Reconstruction], database: Path) -> list[Reconstruction]:
         """Give models the points of a database with more matches, and the images that those let them pose."""
-        with pycolmap.Database.open(database) as opened:
-            cache = pycolmap.DatabaseCache.create(opened, pycolmap.DatabaseCacheOptions(load_all_images=True))
-        options, whole, posed = self.incremental_options(), [], set[int]()
+        cache, options, whole, posed = cached(database), self.incremental_options(), [], set[int]()
         for model in models:
             if not posed.issuperset(model.reg_image_ids()):
                 mapper = pycolmap.IncrementalMapper(cache)
@@ -133,6 +146,11 @@ class Mapper:
         pycolmap.create_default_bundle_adjuster(options, config, model).solve()
         pycolmap.ObservationManager(model).filter_all_points3D(4 * self.zoom, 1.0)
         model.update_point_3d_errors()
+
+
+def cached(database: Path) -> pycolmap.DatabaseCache:
+    with pycolmap.Database.open(database) as opened:
+        return pycolmap.DatabaseCache.create(opened, pycolmap.DatabaseCacheOptions(load_all_images=True))
 
 
 def largest_first(models: list[Reconstruction]) -> list[Reconstruction]:

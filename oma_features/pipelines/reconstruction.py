@@ -187,6 +187,9 @@ class Job:
         )
         if not attempt.models:
             raise ReconstructionError(explain_failure(self.source, counts, self.mapper))
+        if attempt.hinges:
+            names = ", ".join(views[i].photo.name for i in attempt.hinges[:10])
+            log.warning("The parts that meet at %s share no points, so their scales are rough: add photos there", names)
         return attempt
 
     def summary(
@@ -203,6 +206,7 @@ class Job:
             "computed": dict(collection.computed),
             "models": [results.describe(model) for model in attempt.models],
             "quarter_turns": {p.name: n for p, n in zip(collection.photos, collection.turns, strict=True) if n},
+            "hinges": [attempt.views[i].photo.name for i in attempt.hinges],
             "left_out": left_out,
             "seconds": self.watch.record(),
         }

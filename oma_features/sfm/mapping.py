@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -14,12 +15,14 @@ from oma_features.colmap.database import VerifiedPair, write_database
 from oma_features.colmap.mapping import MAPPER_ERRORS, Mapper, Reconstruction, agreement, focal_spread
 from oma_features.core.progress import progress_bar
 from oma_features.core.shortages import lack_of_room, lacks_memory
+from oma_features.sfm.linking import link_pairs
 from oma_features.sfm.thinning import thinned
 from oma_features.sfm.tracks import Tracks
 
 log = logging.getLogger(__name__)
 
 MAPPERS = ("auto", "incremental", "global")
+POSE_GRAPH = "pose-graph"
 TRUSTED_MATCHES, TRUSTED_SHARE = 100, 0.25
 GOOD_SHARE = 0.97  # Of the trusted matches. A model that agrees with fewer has a part missing or misplaced.
 FALSE_BELOW = 0.3  # A pair is false if no more of its matches agree with the model.
@@ -32,11 +35,18 @@ class Attempt:
     views: Sequence[View]
     models: list[Reconstruction]
     shares: np.ndarray  # For each pair, how much of it agrees with the poses, as from `agreement`.
+    hinges: Sequence[int] = ()  # The images at which the scale rests on no shared points.
 
     @property
     def posed(self) -> int:
         """The images in the largest model."""
         return self.models[0].num_reg_images() if self.models else 0
+
+    @property
+    def calibrated(self) -> list[View]:
+        """The views, with the cameras that the largest model has found."""
+        found = dict(self.models[0].cameras.items()) if self.posed > 2 else {}
+        return [replace(view, camera=copy(found.get(view.camera.camera_id, view.camera))) for view in self.views]
 
     @property
     def explained(self) -> float:
@@ -63,14 +73,18 @@ def map_tracks(
     sizes, sure = np.array([len(pair.indices) for pair in tracks.pairs]), trusted(tracks.pairs, len(views))
 
     def attempt(views: Sequence[View], mapper: Mapper) -> Attempt:
-        pairs = [pair for pair, kept in zip(tracks.pairs, sure | mapper.lenient, strict=True) if kept]
+        starts, hinges = None, list[int]()
+        if mapper.method == POSE_GRAPH:
+            starts, pairs, hinges = link_pairs(tracks, views, mapper.seed)
+        else:
+            pairs = [pair for pair, kept in zip(tracks.pairs, sure | mapper.lenient, strict=True) if kept]
         write_database(database, views, tracks.keypoints, thinned(tracks.keypoints, pairs))
         try:
             with progress_bar("Mapping", len(views), progress) as advance:
-                models = mapper.run(database, advance)
+                models = mapper.run(database, advance) if starts is None else mapper.tighten(starts, database)
         finally:
             database.unlink()
-        return Attempt(mapper, views, models, agreement(models, tracks.pairs, tracks.zoom))
+        return Attempt(mapper, views, models, agreement(models, tracks.pairs, tracks.zoom), hinges)
 
     def again(views: Sequence[View], mapper: Mapper) -> Attempt:
         """A failure must not cost the model that there is."""
@@ -95,7 +109,7 @@ def map_tracks(
             log.info(
                 "%d of %d connected images are in one model, and %.0f%% of the matches fit. Mapping again", *counts
             )
-            other = again(views, way)
+            other = again(best.calibrated if way.method == POSE_GRAPH else views, way)
             best = other if agreed(other) > 1.005 * agreed(best) else best
     apart = separate_cameras(views) if guessed_sharing and linked > 2 and time.monotonic() < mapper.deadline else None
     if apart and (best.posed < 0.9 * linked or focal_spread(best.models[0]) > MAX_FOCAL_SPREAD):
@@ -110,8 +124,10 @@ def map_tracks(
 
 def ways(mapper: Mapper) -> list[Mapper]:
     """What to try, in order."""
-    methods = ("incremental", "global") if mapper.method == "auto" else (mapper.method,)
-    return [replace(mapper, method=method, lenient=lenient) for lenient in (False, True) for method in methods]
+    ways = [(mapper.method, False), (mapper.method, True)]
+    if mapper.method == "auto":  # The lenient global mapper would join parts by any false pair.
+        ways = [("incremental", False), ("global", False), (POSE_GRAPH, True), ("incremental", True)]
+    return [replace(mapper, method=method, lenient=lenient) for method, lenient in ways]
 
 
 def trusted(pairs: Sequence[VerifiedPair], images: int) -> np.ndarray:

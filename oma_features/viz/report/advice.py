@@ -1,6 +1,6 @@
 """What went wrong, in plain words, and what to try."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
 FEW_POINTS = 50
@@ -29,7 +29,7 @@ class Finding:
     images: Sequence[int] = ()  # Positions in the list of shots.
 
 
-def scene_findings(shots: Sequence[Shot], model_sizes: Sequence[int]) -> list[Finding]:
+def scene_findings(shots: Sequence[Shot], model_sizes: Sequence[int], hinges: Container[str]) -> list[Finding]:
     findings = []
     if len(model_sizes) > 1:
         sizes = f"{', '.join(map(str, model_sizes[:-1]))} and {model_sizes[-1]}"
@@ -50,6 +50,11 @@ def scene_findings(shots: Sequence[Shot], model_sizes: Sequence[int]) -> list[Fi
             [shot.status == "left out" and shot.pairs > 0 for shot in shots],
             "matched other images, but got no pose",
             "A pose needs points that two more images see: add photos in between, and move the camera between shots.",
+        ),
+        (
+            [shot.name in hinges for shot in shots],
+            "joined parts that share no points, so that their relative size is only estimated",
+            "Add photos between these and their neighbours.",
         ),
         (
             [shot.poor_fit for shot in shots],

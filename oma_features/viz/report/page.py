@@ -62,7 +62,7 @@ def gather(folder: Path, album: Album) -> dict[str, Any]:
     if is_scan(summary):
         findings = [Finding(problem) for problem in summary["problems"]]
     else:
-        findings = scene_findings(shots, [model["images"] for model in summary["models"]])
+        findings = scene_findings(shots, [model["images"] for model in summary["models"]], summary.get("hinges", ()))
 
     clouds = [read_cloud(folder / "points.ply"), *map(points_of, models[1:])]
     total, views = sum(len(xyz) for xyz, _ in clouds), []
