@@ -3,6 +3,7 @@
 Names are imported on first use, so importing the package loads neither torch nor pycolmap.
 """
 
+import gc
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -188,7 +189,13 @@ else:
     def __getattr__(name: str) -> object:
         if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(_HOMES[name]), name)
+        collecting = gc.isenabled()
+        gc.disable()  # Looking for garbage among all that torch and Numba define takes a fifth of their import time.
+        try:
+            return getattr(import_module(_HOMES[name]), name)
+        finally:
+            if collecting:
+                gc.enable()
 
     def __dir__() -> list[str]:
         return [*__all__, "__version__"]

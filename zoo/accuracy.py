@@ -49,14 +49,17 @@ class Accuracy:
             "`oma reconstruct`": self.mapping,
             "`--preset fast`": partial(self.mapping, preset="fast"),
             "`--preset best`": partial(self.mapping, preset="best"),
-            "`--extractor lanet`": partial(self.mapping, extractor="lanet"),
         }
         rivals = {"COLMAP": partial(self.peer, "colmap"), "ALIKED + LightGlue": partial(self.peer, "aliked-lg")}
-        sparse = dict(list(presets.items())[:3]) | rivals
+        shifted = {f"`oma reconstruct`, from image {n + 1}": partial(self.mapping, first=n) for n in (1, 2)}
+        sparse = presets | rivals | shifted
         float32 = oma.LANet(precision="float32")
         return {
             "mapping": rows(MAPPING, presets | rivals),
             "sparse": rows(SPARSE, {label: partial(job, every=3) for label, job in sparse.items()}),
+            "uncalibrated": rows(
+                MAPPING, {"`oma reconstruct`": partial(self.mapping, calibrated=False), "COLMAP": self.plain_colmap}
+            ),
             "glue": {f"`{name}`": partial(self.matcher, name) for name in ("nearest", "glue")}
             | {"ALIKED's `lightglue`": partial(self.matcher, "lightglue", "aliked", scored=False)},
             "leaderboard": {f"`{name}`": partial(self.ranked, name) for name in EXTRACTORS},
@@ -66,9 +69,11 @@ class Accuracy:
                 {
                     "default pipeline": self.stereo,
                     "`--preset fast`": partial(self.stereo, preset="fast"),
+                    "`--preset best`": partial(self.stereo, preset="best"),
                     "default pipeline, pictures turned": lambda folder, work: self.stereo(turned(folder, work), work),
                     "`lanet.oma` unrefined, float32": partial(self.stereo, extractor=float32, refine=False),
                     "COLMAP": partial(self.peer, "colmap", stereo=True),
+                    "ALIKED + LightGlue": partial(self.peer, "aliked-lg", stereo=True),
                 },
             ),
         }
@@ -88,17 +93,38 @@ class Accuracy:
         oma.match(*sorted((folder / "images").iterdir())[:2], **options | {"max_size": 256})
         return options
 
-    def mapping(self, folder: Path, work: Path, every: int = 1, **options: Any) -> tuple[float, float]:
+    def mapping(
+        self, folder: Path, work: Path, first: int = 0, every: int = 1, calibrated: bool = True, **options: Any
+    ) -> tuple[float, float]:
         (work / "images").mkdir()
-        for path in sorted((folder / "images").iterdir())[::every]:
+        for path in (paths := sorted((folder / "images").iterdir())[first::every]):
             shutil.copy(path, work / "images")
         options, start = self.options(folder, **options), time.perf_counter()
         try:
-            oma.reconstruct(work / "images", work / "out", intrinsics=folder / "truth", **options)
+            oma.reconstruct(
+                work / "images", work / "out", intrinsics=folder / "truth" if calibrated else None, **options
+            )
         except oma.ReconstructionError:
             return 0, time.perf_counter() - start
-        seconds = time.perf_counter() - start
-        return score.score(work / "out/sparse/0", folder / "truth", every=every)["auc5"], seconds
+        seconds, truth = time.perf_counter() - start, pycolmap.Reconstruction(folder / "truth")
+        for image in list(truth.images.values()):
+            if folder / "images" / image.name not in paths:
+                truth.deregister_frame(image.frame_id)
+        truth.write(work)
+        return score.score(work / "out/sparse/0", work)["auc5"], seconds
+
+    def plain_colmap(self, folder: Path, work: Path) -> tuple[float, float]:
+        """The peer's run without intrinsics. It is told when one camera took all photos, which we have to find out."""
+        pairs, database = peers.stage(folder, work)[1], work / "db"
+        (work / "pairs.txt").write_text("".join(f"{a} {b}\n" for a, b in pairs))
+        mode = pycolmap.CameraMode.PER_IMAGE if folder.match(REICHSTAG) else pycolmap.CameraMode.SINGLE
+        start, threads = time.perf_counter(), {"num_threads": self.threads}
+        reader = pycolmap.ImageReaderOptions(mask_path=work / "masks")
+        pycolmap.extract_features(database, work / "images", [], mode, reader, threads)
+        pycolmap.match_image_pairs(database, threads, {"match_list_path": work / "pairs.txt"})
+        models = pycolmap.incremental_mapping(database, work / "images", work, threads | {"random_seed": 0})
+        seconds, largest = time.perf_counter() - start, max(models, key=lambda n: models[n].num_reg_images())
+        return score.score(work / str(largest), folder / "truth")["auc5"], seconds
 
     def stereo(self, folder: Path, work: Path, **options: Any) -> tuple[float, float]:
         scores = oma.evaluate_stereo(folder, store=work / "store.sqlite", **self.options(folder, **options))

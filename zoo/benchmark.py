@@ -25,7 +25,9 @@ DATA = Path(os.environ.get("OMA_DATA", HERE.parents[1] / "shared" / "data"))
 sys.path.append(str(DATA.parent / "tools"))  # The independent scorer, the peers and the plain LANet.
 
 from accuracy import Accuracy  # noqa: E402
+from commands import Commands  # noqa: E402
 from objects import Objects  # noqa: E402
+from plot import PANELS, draw  # noqa: E402
 from scale import Scale  # noqa: E402
 from speed import Speed  # noqa: E402
 from workers import Workers  # noqa: E402
@@ -52,6 +54,7 @@ def main() -> None:
     objects = Objects(accuracy, arguments.scans or Path(scratch.name), arguments.before)
     tables = accuracy.tables() | Speed(DATA).tables() | objects.tables() | Workers(arguments.photos).tables()
     tables |= Scale(arguments.towns or Path(scratch.name), arguments.threads).tables()
+    tables |= Commands(DATA, arguments.threads).tables()
     if unknown := set(arguments.tables) - tables.keys():
         parser.error(f"There is no table {min(unknown)!r}: give any of {', '.join(tables)}")
     for name in arguments.tables or tables:
@@ -62,6 +65,8 @@ def main() -> None:
                 print(name, rows[-1], flush=True)
         if not arguments.only:
             publish(name, rows, arguments.threads)
+            if name in PANELS:
+                draw()
 
 
 def publish(name: str, rows: list[dict[str, object]], threads: int) -> None:

@@ -1,5 +1,7 @@
 """The commands. Each calls its Python twin, which is imported only then, so that `oma --help` answers at once."""
 
+import atexit
+import gc
 import logging
 import sys
 from pathlib import Path
@@ -201,6 +203,7 @@ def fetch(
 
 
 def main() -> None:
+    atexit.register(gc.freeze)  # Spares the interpreter its last searches for garbage.
     log = logging.getLogger(oma.__name__)
     log.addHandler(logging.StreamHandler())
     log.setLevel(logging.INFO)
