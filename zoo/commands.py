@@ -42,15 +42,13 @@ class Commands:
     def whole(self, folder: Path) -> Row:
         with TemporaryDirectory() as out:
             options = "--out", out, "--intrinsics", folder / "truth", "--threads", self.threads
-            start = time.perf_counter()
-            status = python("-c", MEASURED, "reconstruct", folder / "images", *options)
-            seconds, scores = time.perf_counter() - start, score.score(Path(out, "sparse/0"), folder / "truth")
-        peak_kb = int(re.search(r"VmHWM:\s*(\d+)", status)[1])
+            seconds, peak_gb = measured("reconstruct", folder / "images", *options)
+            scores = score.score(Path(out, "sparse/0"), folder / "truth")
         return {
             "Posed": f"{scores['posed']} of {scores['images']}",
             "AUC@5": f"{scores['auc5']:.1f}",
             "Seconds": f"{seconds:.1f}",
-            "Peak memory, GB": f"{peak_kb / 2**20:.2f}",
+            "Peak memory, GB": f"{peak_gb:.2f}",
         }
 
     def start_up(self, job: str) -> Row:
@@ -77,6 +75,12 @@ class Commands:
             "Importing torch, s": f"{torch:.2f}",
             "The rest, s": f"**{whole - work_alone - torch:.2f}**",
         }
+
+
+def measured(*arguments: object) -> tuple[float, float]:
+    """An `oma` command's seconds, and its peak memory in GB."""
+    start, status = time.perf_counter(), python("-c", MEASURED, *arguments)
+    return time.perf_counter() - start, int(re.search(r"VmHWM:\s*(\d+)", status)[1]) / 1e6
 
 
 def python(*arguments: object) -> str:

@@ -19,6 +19,7 @@ import pycolmap
 import score
 import torch
 from accuracy import FOUNTAIN, TEMPLE, Accuracy, Row
+from commands import measured
 from equivariance import on_line, pairs_of
 
 import oma_features as oma
@@ -27,12 +28,6 @@ from oma_features.evaluation.truth import read_scenes
 from oma_features.pipelines.settings import OBJECT_MATCHERS
 
 CAPTURED = {"check": True, "capture_output": True, "text": True}
-MEASURED = """
-import atexit, pathlib
-from oma_features.cli.app import main
-atexit.register(lambda: print(pathlib.Path("/proc/self/status").read_text().partition("VmHWM")[2].splitlines()[0]))
-main()
-"""
 
 
 class Unmasked(oma.MaskedDenseMatcher):
@@ -178,11 +173,10 @@ class Objects:
                     file.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, "rgb24")))
                 file.mux(stream.encode())
             given = ["--mask", folder / "mask.png", "--intrinsics", folder / "intrinsics.txt", "--out", f"{work}/out"]
-            start = time.perf_counter()
-            done = subprocess.run([sys.executable, "-c", MEASURED, "object", f"{work}/video.mp4", *given], **CAPTURED)
-            seconds, scan = time.perf_counter() - start, oma.Scan.load(f"{work}/out")
+            seconds, peak_gb = measured("object", f"{work}/video.mp4", *given)
+            scan = oma.Scan.load(f"{work}/out")
         counts = {"Posed": len(scan.poses), "Keyframes": len(scan.summary["keyframes"])}
-        return {"Seconds": f"{seconds:.0f}", "Peak memory, GB": f"{int(done.stdout.split()[-2]) / 1e6:.2f}"} | counts
+        return {"Seconds": f"{seconds:.0f}", "Peak memory, GB": f"{peak_gb:.2f}"} | counts
 
     def variant(self, options: dict[str, Any]) -> Row:
         """On the masks that the table of scans tracked, for the hand-held videos."""

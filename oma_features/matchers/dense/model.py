@@ -55,7 +55,7 @@ class MaskedDenseMatcher(DenseMatcher):
 
     family = "dense"
     checkpoints = (shipped("dense.oma", CITATION),)
-    stride, scale, flow_zoom = TOKEN, 0.75, 1.5
+    stride, scale, flow_zoom = TOKEN, 0.75, 1.75
 
     def __init__(
         self,
