@@ -8,7 +8,7 @@ from PIL import Image
 
 import oma_features as oma
 from oma_features.evaluation.scores import areas_under_curve
-from oma_features.pipelines.settings import load_once
+from oma_features.zoo.registry import load_once
 from tests.helpers import SIZE, contents, write_truth
 
 

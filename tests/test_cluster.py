@@ -195,7 +195,7 @@ def test_other_weights_on_a_worker_are_an_error(cluster, rendered, monkeypatch):
     changed = oma.load("lanet.oma-small")
     next(changed.parameters()).data += 1
     load = {"lanet.oma-small": changed, "nearest": oma.load("nearest", ratio=1.0)}
-    monkeypatch.setattr("oma_features.pipelines.settings.load_once", lambda name, *_, **__: load[name])
+    monkeypatch.setattr("oma_features.zoo.registry.load_once", lambda name, *_, **__: load[name])
     with pytest.raises(oma.ClusterError, match="has other weights for lanet"), opened(rendered.images, cluster=cluster):
         pass
 

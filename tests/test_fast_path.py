@@ -102,6 +102,27 @@ def test_gradients_reach_every_weight_and_the_image(name, image):
     assert all(tensor.grad.abs().sum() > 0 for tensor in (images, *model.parameters()))
 
 
+@torch.no_grad()
+def test_a_batch_without_gradients_takes_the_fast_path_unless_it_is_watched(image):
+    model, pictures = oma.load("lanet.oma-small"), [image, image[::-1].copy(), 255 - image]
+    images = torch.stack([torch.tensor(each).permute(2, 0, 1) for each in pictures]) / 255
+    for found, picture in zip(model(images), pictures, strict=True):
+        assert torch.cdist(found.keypoints[:50], model.extract(picture).keypoints).amin(1).median() < 0.05
+    assert model.for_batch(images) is model.accelerated()
+    calls = []
+    model.stages[0][0].register_forward_hook(lambda *_: calls.append(1))
+    model(images)
+    assert calls == [1]
+
+
+@pytest.mark.parametrize("change", [shift_in_place, shift_unseen, shift_by_loading, shift_while_training])
+def test_the_remembered_hash_follows_the_weights(change):
+    model = oma.load("lanet.oma-small")
+    before = model.weights_hash()
+    change(model)
+    assert before != model.weights_hash() == copy.deepcopy(model).weights_hash()
+
+
 def test_the_constructor_loads_the_default_or_nothing():
     assert "lanet.oma, trained by oma_features" in repr(oma.LANet())
     assert oma.LANet(architecture="small-wide").checkpoint.name == "lanet.oma-small"

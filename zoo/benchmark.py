@@ -26,6 +26,7 @@ sys.path.append(str(DATA.parent / "tools"))  # The independent scorer, the peers
 
 from accuracy import Accuracy  # noqa: E402
 from commands import Commands  # noqa: E402
+from corners import Corners  # noqa: E402
 from objects import Objects  # noqa: E402
 from plot import PANELS, draw  # noqa: E402
 from scale import Scale  # noqa: E402
@@ -43,6 +44,7 @@ def main() -> None:
     parser.add_argument("--before", type=Path, help="A run of the recipe dense.photos, to compare dense.oma with.")
     parser.add_argument("--photos", type=Path, default=DATA / "objects/buddha/images", help="For the table workers.")
     parser.add_argument("--towns", type=Path, help="A folder in which to keep the rendered sets of the table scale.")
+    parser.add_argument("--corners", type=Path, help="A folder in which to keep the inputs of the table corners.")
     arguments = parser.parse_args()
     torch.set_num_threads(arguments.threads)
     cv2.setNumThreads(arguments.threads)
@@ -55,6 +57,7 @@ def main() -> None:
     tables = accuracy.tables() | Speed(DATA).tables() | objects.tables() | Workers(arguments.photos).tables()
     tables |= Scale(arguments.towns or Path(scratch.name), arguments.threads).tables()
     tables |= Commands(DATA, arguments.threads).tables()
+    tables |= Corners(DATA, arguments.corners or Path(scratch.name), arguments.weights, arguments.threads).tables()
     if unknown := set(arguments.tables) - tables.keys():
         parser.error(f"There is no table {min(unknown)!r}: give any of {', '.join(tables)}")
     for name in arguments.tables or tables:

@@ -1,5 +1,6 @@
 """Whole commands, each in a process of its own: their start-up, and their memory on every photo set."""
 
+import os
 import re
 import subprocess
 import sys
@@ -42,13 +43,13 @@ class Commands:
     def whole(self, folder: Path) -> Row:
         with TemporaryDirectory() as out:
             options = "--out", out, "--intrinsics", folder / "truth", "--threads", self.threads
-            seconds, peak_gb = measured("reconstruct", folder / "images", *options)
+            seconds, peak = measured("reconstruct", folder / "images", *options)
             scores = score.score(Path(out, "sparse/0"), folder / "truth")
         return {
             "Posed": f"{scores['posed']} of {scores['images']}",
             "AUC@5": f"{scores['auc5']:.1f}",
             "Seconds": f"{seconds:.1f}",
-            "Peak memory, GB": f"{peak_gb:.2f}",
+            "Peak memory, GB": f"{peak:.2f}",
         }
 
     def start_up(self, job: str) -> Row:
@@ -80,8 +81,15 @@ class Commands:
 def measured(*arguments: object) -> tuple[float, float]:
     """An `oma` command's seconds, and its peak memory in GB."""
     start, status = time.perf_counter(), python("-c", MEASURED, *arguments)
-    return time.perf_counter() - start, int(re.search(r"VmHWM:\s*(\d+)", status)[1]) / 1e6
+    return time.perf_counter() - start, peak_gb(status)
 
 
-def python(*arguments: object) -> str:
-    return subprocess.run([sys.executable, *map(str, arguments)], check=True, capture_output=True, text=True).stdout
+def peak_gb(status: str) -> float:
+    return int(re.search(r"VmHWM:\s*(\d+)", status)[1]) / 1e6
+
+
+def python(*arguments: object, **environment: str) -> str:
+    command = [sys.executable, *map(str, arguments)]
+    done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout

@@ -90,6 +90,11 @@ def shrunk(pixels: np.ndarray, size: Size, max_size: int | None) -> np.ndarray:
     """The pixels of an image of this `size`, with a long side of `max_size` at most."""
     factor = min(1.0, (max_size or np.inf) / max(size))
     working = [max(1, round(side * factor)) for side in size]
+    # OpenCV averages by a whole factor many times faster than by any other.
+    while pixels.shape[1] > 3 * working[0] and pixels.shape[0] % 2 == pixels.shape[1] % 2 == 0:
+        if pixels.shape[1] % working[0] == pixels.shape[0] % working[1] == 0:
+            break
+        pixels = cv2.resize(pixels, None, fx=0.5, fy=0.5, interpolation=cv2.INTER_AREA)
     return pixels if working == list(pixels.shape[1::-1]) else cv2.resize(pixels, working, interpolation=cv2.INTER_AREA)
 
 

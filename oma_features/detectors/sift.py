@@ -1,13 +1,17 @@
 """RootSIFT, on OpenCV."""
 
+from collections.abc import Sequence
+
 import cv2
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from oma_features.core.images import Picture
+from oma_features.core.types import Features
 from oma_features.zoo.checkpoints import Checkpoint
-from oma_features.zoo.extractors import Extractor, Points
+from oma_features.zoo.extractors import Extractor, Points, with_descriptors
 
 LAYERS, SIGMA = 3, 1.6
 DEFAULT_SCALE = 4.0  # For keypoints that have none.
@@ -40,9 +44,27 @@ class SIFT(Extractor):
         return [cv2.cvtColor(image, cv2.COLOR_RGB2GRAY) for image in pixels]
 
     def propose(self, encoding: list[np.ndarray]) -> Points:
-        found = [[(*k.pt, k.response, k.size, k.angle) for k in self.opencv().detect(grey)] for grey in encoding]
-        rows = pad_sequence([torch.tensor(each).reshape(-1, 5) for each in found], batch_first=True).to(self.device)
+        return self.as_points([self.opencv().detect(grey) for grey in encoding])
+
+    def as_points(self, found: Sequence[Sequence[cv2.KeyPoint]]) -> Points:
+        tables = [np.array([(*k.pt, k.response, k.size, k.angle) for k in each], np.float32) for each in found]
+        rows = pad_sequence([torch.tensor(each, device=self.device).view(-1, 5) for each in tables], batch_first=True)
         return Points(rows[..., :2], rows[..., 2], rows[..., 3], rows[..., 4].deg2rad())
+
+    def features(self, images: Tensor, pictures: Sequence[Picture], limit: int | None) -> list[Features]:
+        """With one pyramid, not two."""
+        found = []
+        for picture in pictures:
+            sift = self.opencv()
+            if picture.mask is None and isinstance(limit, int):  # OpenCV's limit would act before a mask.
+                sift.setNFeatures(min(max(limit, 1), 2**31 - 1))
+            candidates, histograms = sift.detectAndCompute(cv2.cvtColor(picture.bytes, cv2.COLOR_RGB2GRAY), None)
+            # Its limit shuffles them. This is the order of `detect`, which settles ties.
+            order = sorted(range(len(candidates)), key=lambda i: (candidates[i].pt, candidates[i].angle))
+            keypoints, rows = self.chosen(self.as_points([[candidates[i] for i in order]]), 0, picture, limit)
+            descriptors = self.rooted(histograms[order] if order else np.empty((0, 128), np.float32))[rows]
+            found.append(with_descriptors(keypoints, descriptors, self.checkpoint.name, self.weights_hash()))
+        return found
 
     def sample(self, encoding: list[np.ndarray], points: Points) -> Tensor:
         xy = points.xy.detach().cpu()
@@ -59,5 +81,8 @@ class SIFT(Extractor):
             # The finest keypoint decides where the pyramid starts: this one makes that the same for any set.
             finest = cv2.KeyPoint(0, 0, 2, 0, 0, 256 + 255)
             described.append(self.opencv().compute(grey, [*keypoints, finest])[1][:-1])
-        histograms = torch.from_numpy(np.stack(described)).to(self.device) + 1e-6
-        return (histograms / histograms.sum(-1, keepdim=True)).sqrt()
+        return self.rooted(np.stack(described))
+
+    def rooted(self, histograms: np.ndarray) -> Tensor:
+        counts = torch.from_numpy(histograms).to(self.device) + 1e-6
+        return (counts / counts.sum(-1, keepdim=True)).sqrt()

@@ -1,5 +1,6 @@
 """The way from two pictures to their matches, the same for one pair as for a collection."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
@@ -25,7 +26,8 @@ from oma_features.zoo.extractors import Extractor
 from oma_features.zoo.matchers import ImageMatcher, Matcher
 from oma_features.zoo.merging import Merged
 
-WEAK_SHARE = 0.2  # Of `max_keypoints`. A pair with fewer matches is weak.
+WEAK_SHARE = 0.2  # Of `max_keypoints`, or of what a small picture has room for. A pair with fewer matches is weak.
+PIXELS_A_KEYPOINT = 150
 BEST_FLOORS = 2
 
 Tilted = Callable[[Tilt], Features]  # The features of a picture's tilted copies.
@@ -90,7 +92,8 @@ class MatchingChain:
         return refine([matches, *more], picture0, picture1, tilted0(UPRIGHT), rounds=self.growth_rounds)
 
     def widens(self, matches: Matches, effort: int) -> bool:
-        return effort > 0 and self.can_widen and len(matches) < WEAK_SHARE * self.max_keypoints
+        room = min(math.prod(matches.image_size0), math.prod(matches.image_size1)) / PIXELS_A_KEYPOINT
+        return effort > 0 and self.can_widen and len(matches) < WEAK_SHARE * min(self.max_keypoints, room)
 
     def match_in_any_turn(
         self, picture0: Picture, picture1: Picture, features0: Features, features1: Features

@@ -49,19 +49,21 @@ def mutual_neighbours(
         scale = 127 / max(1e-3, *(float(each.abs().amax()) for each in (descriptors0, descriptors1)))
         descriptors0, descriptors1 = ((each * scale).round_().to(torch.int8) for each in (descriptors0, descriptors1))
         unit = scale**2
-    lowest, parts = -(2**30), []
-    rivals = torch.tensor(lowest, device=descriptors0.device)  # Each column's best among other rows.
-    for chunk in descriptors0.split(max(128, CHUNK // len(descriptors1))):
-        similarity, nearest = similarities(chunk, descriptors1)
-        claim = torch.arange(len(chunk), device=chunk.device), nearest
-        best = similarity[claim]
+    lowest, step = -(2**30), max(128, CHUNK // len(descriptors1))
+    rows = torch.arange(len(descriptors0), device=descriptors0.device)
+    # Made beforehand: small results between the large products would keep the allocator from reusing their room.
+    nearest, (best, second) = torch.empty_like(rows), torch.empty(2, len(rows), device=rows.device)
+    rivals = best.new_full((len(descriptors1),), lowest)  # Each column's best among other rows.
+    for start in range(0, len(rows), step):
+        part = slice(start, start + step)
+        similarity, nearest[part] = similarities(descriptors0[part], descriptors1)
+        claim = rows[: len(similarity)], nearest[part]
+        best[part] = similarity[claim]
         similarity[claim] = lowest
-        rivals = similarity.amax(0).maximum(rivals)
-        parts.append((nearest, best, similarity.amax(1) if ratio < 1 else best))
-    nearest, best, second = (torch.cat(part) for part in zip(*parts, strict=True))
+        torch.maximum(rivals, similarity.amax(0), out=rivals)
+        second[part] = similarity.amax(1) if ratio < 1 else best[part]
     best, second, rivals = best / unit, second / unit, rivals / unit
 
-    rows = torch.arange(len(best), device=best.device)
     strongest = torch.full_like(rivals, -torch.inf).scatter_reduce(0, nearest, best, "amax")[nearest] == best
     winners = rows.new_full(rivals.shape, len(rows)).scatter_reduce(
         0, nearest, rows.where(strongest, len(rows)), "amin"

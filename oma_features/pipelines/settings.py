@@ -2,11 +2,9 @@
 
 import json
 import math
-import re
 import tomllib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
-from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -23,18 +21,12 @@ from oma_features.zoo.fast import in_float32
 from oma_features.zoo.matchers import ImageMatcher, Matcher
 from oma_features.zoo.merging import Merged
 from oma_features.zoo.model import Model
-from oma_features.zoo.registry import families, load
+from oma_features.zoo.registry import shared
 
 PRESETS: dict[str, dict[str, Any]] = {
-    "fast": {"extractor": "lanet.oma-small", "max_keypoints": 1024, "max_size": 800, "growth_rounds": 2, "effort": 0},
-    "balanced": {
-        "extractor": "lanet.oma-small",
-        "max_keypoints": 2048,
-        "max_size": 1024,
-        "growth_rounds": 4,
-        "effort": 1,
-    },
-    "best": {"extractor": "lanet.oma", "max_keypoints": 4096, "max_size": 1600, "growth_rounds": 4, "effort": 2},
+    "fast": {"max_keypoints": 1024, "max_size": 800, "growth_rounds": 2, "effort": 0},
+    "balanced": {"max_keypoints": 2048, "max_size": 1024, "growth_rounds": 4, "effort": 1},
+    "best": {"max_keypoints": 4096, "max_size": 1600, "growth_rounds": 4, "effort": 2},
 }
 OBJECT_MATCHERS = {
     "fast": {"min_side": 224, "max_side": 224, "rounds": 2},
@@ -69,7 +61,7 @@ class Options(TypedDict, total=False):
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     preset: str
-    extractor: PathLike | Extractor
+    extractor: PathLike | Extractor = "lanet.oma-small"
     matcher: PathLike | Matcher | ImageMatcher = "nearest"
     max_keypoints: int
     max_size: int
@@ -146,17 +138,8 @@ class Settings:
         )
 
     def model(self, choice: PathLike | Model, **options: Any) -> Model:
-        model = self.loaded(choice, **options)
+        model = choice if isinstance(choice, Model) else shared(choice, self.device, weights=self.weights, **options)
         return in_float32(model) if self.float32 else model
-
-    def loaded(self, choice: PathLike | Model, **options: Any) -> Model:
-        if isinstance(choice, Model):
-            return choice
-        # A name always means the same weights; what is in a folder may have changed since the last call.
-        named = isinstance(choice, str) and all(
-            part.partition(".")[0] in families() and not Path(part).exists() for part in re.split("[+,]", choice)
-        )
-        return (load_once if named else load)(choice, self.device, weights=self.weights, **options)
 
     def dense_matcher(self) -> DenseMatcher:
         """For objects. The presets' matcher is for photos."""
@@ -183,9 +166,6 @@ class Settings:
                 for role, each in checkpoints.items()
             },
         }
-
-
-load_once: Callable[..., Any] = lru_cache(maxsize=8)(load)
 
 
 def read_settings(path: Path) -> dict[str, Any]:

@@ -24,7 +24,7 @@ from oma_features.sfm.store import Arrays, key_of
 log = logging.getLogger(__name__)
 
 # Raise one whenever a change to the code changes what its stage gives for the same input, weights and settings.
-FEATURES_REVISION, MATCHES_REVISION = 2, 2
+FEATURES_REVISION, MATCHES_REVISION = 3, 2
 BLOCK = 32  # Pairs are worked through block by block, so that their images stay decoded.
 
 Pair = tuple[int, int]  # Positions in `Collection.photos`.

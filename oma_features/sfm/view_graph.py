@@ -29,7 +29,7 @@ from oma_features.sfm.turns import plan_pairs
 
 log = logging.getLogger(__name__)
 
-REVISION = 2  # As in `collection.py`.
+REVISION = 3  # As in `collection.py`.
 THRESHOLDS_PX = {"essential": 1.0, "fundamental": 3.0}  # The second leaves room for unknown lens distortion.
 STILL_CORRELATION = 0.75
 STRONG_INLIERS = 50

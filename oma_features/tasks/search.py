@@ -14,7 +14,7 @@ from oma_features.core.images import Picture
 from oma_features.core.types import Size
 from oma_features.matchers.nearest import CHUNK, similarities
 from oma_features.zoo.extractors import Descriptor, Field, grid_points
-from oma_features.zoo.registry import load
+from oma_features.zoo.registry import shared
 
 DescriptorLike = PathLike | Descriptor
 AROUND = np.array(
@@ -24,7 +24,7 @@ AROUND = np.array(
 
 def as_descriptor(model: DescriptorLike, device: str = "auto", **options: Any) -> Descriptor:
     """A model as it is, or else loaded by its name."""
-    found = model if isinstance(model, torch.nn.Module) else load(model, device, **options)
+    found = model if isinstance(model, torch.nn.Module) else shared(model, device, **options)
     if not isinstance(found, Descriptor):
         raise InputError(
             f"{model} does not describe points: give a descriptor or an extractor, such as dinov2 or lanet"

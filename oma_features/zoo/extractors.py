@@ -21,6 +21,7 @@ from oma_features.zoo.checkpoints import Checkpoint
 from oma_features.zoo.fast import Accelerated
 
 MAX_KEYPOINTS = 2048
+BATCH_PIXELS = 2**17  # On a CPU, larger batches only miss the cache.
 CHUNK = 8192  # Points that a field describes at once.
 
 
@@ -76,24 +77,24 @@ class Detector(ImageModel):
         return model.best(model.encode_padded(picture.tensor(self.device)), [picture], max_keypoints)[0]
 
     def best(self, encoding: Any, pictures: Sequence[Picture], limit: int | None) -> list[Keypoints]:
+        points = self.propose(encoding)
+        return [self.chosen(points, i, picture, limit)[0] for i, picture in enumerate(pictures)]
+
+    def chosen(self, points: Points, i: int, picture: Picture, limit: int | None) -> tuple[Keypoints, Tensor]:
+        """The best candidates of image `i` of a batch, and their rows."""
         if limit is not None and not (isinstance(limit, int | np.integer) and limit >= 0):
             raise InputError(f"max_keypoints must be a whole number from 0, or None, not {limit!r}")
-        xy, scores, scales, orientations = self.propose(encoding)
+        xy, scores, scales, orientations = points
         assert scores is not None, "`propose` must score its points"
-        found = []
-        for i, picture in enumerate(pictures):
-            rows = self.select(xy[i], scores[i], picture)[:limit]
-            zoom = xy.new_tensor(picture.zoom)
-            found.append(
-                Keypoints(
-                    xy[i, rows] * zoom + (zoom - 1) / 2,
-                    scores[i, rows],
-                    picture.size,
-                    None if scales is None else scales[i, rows] * zoom.mean(),
-                    None if orientations is None else orientations[i, rows],
-                )
-            )
-        return found
+        rows, zoom = self.select(xy[i], scores[i], picture)[:limit], xy.new_tensor(picture.zoom)
+        keypoints = Keypoints(
+            xy[i, rows] * zoom + (zoom - 1) / 2,
+            scores[i, rows],
+            picture.size,
+            None if scales is None else scales[i, rows] * zoom.mean(),
+            None if orientations is None else orientations[i, rows],
+        )
+        return keypoints, rows
 
     def select(self, xy: Tensor, scores: Tensor, picture: Picture) -> Tensor:
         """The rows of the candidates that lie inside the mask and apart from better ones, best first."""
@@ -202,9 +203,20 @@ class Extractor(Detector, Descriptor):
     def forward(
         self, images: Tensor, masks: Tensor | None = None, max_keypoints: int | None = MAX_KEYPOINTS
     ) -> list[Features]:
-        """Images (B, 1 or 3, H, W) in [0, 1] and masks (B, [1,] H, W), at their own size, with gradients."""
-        pictures = batch_pictures(images, masks)
-        return self.features(images.expand(-1, 3, -1, -1), pictures, max_keypoints) if pictures else []
+        """Images (B, 1 or 3, H, W) in [0, 1] and masks (B, [1,] H, W), at their own size, with gradients.
+
+        In eval mode and without gradients, it takes the fast path of `extract`.
+        """
+        if not (pictures := batch_pictures(images, masks)):
+            return []
+        images = images.expand(-1, 3, -1, -1)
+        if (model := self.for_batch(images)) is self:
+            return self.features(images, pictures, max_keypoints)
+        step = BATCH_PIXELS // images[0, 0].numel() + 1 if images.device.type == "cpu" else len(images)
+        images, found = images.contiguous(memory_format=torch.channels_last), []
+        for start in range(0, len(images), step):
+            found += model.features(images[start : start + step], pictures[start : start + step], max_keypoints)
+        return found
 
     def features(self, images: Tensor, pictures: Sequence[Picture], limit: int | None) -> list[Features]:
         encoding = self.encode_padded(images)

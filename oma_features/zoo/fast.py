@@ -1,7 +1,6 @@
 """Fast inference for every convolutional model: a copy with BatchNorm folded in, channels last, and bfloat16."""
 
 import copy
-from itertools import chain
 from threading import Lock
 from typing import Any, Self
 from weakref import WeakKeyDictionary
@@ -19,6 +18,7 @@ STRIP_PIXELS = 2**16
 
 # Kept beside the models, not in them, so that copying, pickling or saving a model never sees its fused copy.
 _copies: WeakKeyDictionary[nn.Module, tuple[object, Any]] = WeakKeyDictionary()
+_hashes: WeakKeyDictionary[nn.Module, tuple[object, str]] = WeakKeyDictionary()
 _lock = Lock()
 
 
@@ -44,17 +44,19 @@ class Accelerated(Model):
 
     def weights_hash(self) -> str:
         """Of the weights alone, at any precision and with any settings. A fused copy has that of its original."""
-        return self.origin[0] if self.origin else self.hash_with(self.foundation or self.family)
+        if self.origin:
+            return self.origin[0]
+        stamp, known = stamp_of(list(self.modules())), _hashes.get(self)
+        if known is None or known[0] != stamp:
+            known = _hashes[self] = stamp, self.hash_with(self.foundation or self.family)
+        return known[1]
 
     def accelerated(self) -> Self:
         """The fused copy, made anew whenever the weights or settings have changed."""
-        if not any(isinstance(part, ConvBlock) for part in self.modules()) and not self.training:
+        parts = list(self.modules())
+        if not any(isinstance(part, ConvBlock) for part in parts) and not self.training:
             return self
-        tensors = chain(self.parameters(), self.buffers())
-        versions = [(t.data_ptr(), t.device, None if t.is_inference() else t._version) for t in tensors]
-        sums = [parameter.detach().sum().float() for parameter in self.parameters()]  # `.data` has no version.
-        settings = [part.settings for part in self.modules() if isinstance(part, Model)]
-        state = (versions, torch.stack(sums).tolist() if sums else [], self.checkpoint, settings)
+        state = (stamp_of(parts), self.checkpoint, [part.settings for part in parts if isinstance(part, Model)])
         with _lock, torch.no_grad():
             if self not in _copies or _copies[self][0] != state:
                 twin = copy.deepcopy(self).float().eval()
@@ -64,9 +66,25 @@ class Accelerated(Model):
                 _copies[self] = state, fuse(twin, self.compute_dtype)
             return _copies[self][1]
 
+    def for_batch(self, images: Tensor) -> Self:
+        """The fused copy for plain inference. Gradients, hooks, autocast and compilers need the model itself."""
+        watched = any(part._forward_hooks or part._forward_pre_hooks for part in self.modules())
+        recorded = torch.is_grad_enabled() or torch.compiler.is_compiling() or torch.jit.is_tracing()
+        cast = images.dtype != torch.float32 or torch.is_autocast_enabled(images.device.type)
+        return self if self.training or watched or recorded or cast else self.accelerated()
+
     def train(self, mode: bool = True) -> Self:
         forget(self)
         return super().train(mode)
+
+
+def stamp_of(parts: list[nn.Module]) -> object:
+    """Changes with the weights, and is far quicker than their hash."""
+    parameters = [each for part in parts for each in part._parameters.values() if each is not None]
+    buffers = [each for part in parts for each in part._buffers.values() if each is not None]
+    versions = [(t.data_ptr(), t.device, None if t.is_inference() else t._version) for t in parameters + buffers]
+    sums = [each.detach().sum(dtype=torch.float32) for each in parameters]  # `.data` has no version.
+    return versions, torch.stack(sums).tolist() if sums else []
 
 
 def uses_bfloat16(device: torch.device) -> bool:
@@ -86,6 +104,7 @@ def in_float32(model: Model) -> Model:
 
 def forget(model: nn.Module, *_: object) -> None:
     _copies.pop(model, None)
+    _hashes.pop(model, None)
 
 
 def fuse(module: nn.Module, dtype: torch.dtype) -> nn.Module:

@@ -114,7 +114,8 @@ class TrainedMatcher(Matcher):
         elif name := next((known.name for known in self.checkpoints if fits(known.config)), None):
             if name not in self.chosen:
                 self.chosen[name] = self.from_pretrained(name, weights=self.weights, **self.options)
-            return self.chosen[name].to(self.device)
+            chosen = self.chosen[name]
+            return chosen if chosen.device == self.device else chosen.to(self.device)
         known = {each.name: each.config["fits"] for each in self.checkpoints}
         known = ({self.checkpoint.name: self.config["fits"]} if self.config["fits"] else {}) | known
         if weights_hash and self.config.get("fits_hash") is not None:

@@ -2,9 +2,10 @@
 
 import pkgutil
 import re
+from collections.abc import Callable
 from difflib import get_close_matches
 from fnmatch import fnmatch
-from functools import cache
+from functools import cache, lru_cache
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any, TypeVar
@@ -122,6 +123,20 @@ def load(name: PathLike, device: str | torch.device = "cpu", *, weights: PathLik
     if file.family is None:
         raise WeightsError(f"{source} does not say which model it holds: load it as in `LANet.from_pretrained(path)`")
     return model_class(file.family).from_file(file, weights=weights, **options).to(target)
+
+
+load_once: Callable[..., Any] = lru_cache(maxsize=8)(load)
+
+
+def shared(name: PathLike, device: str | torch.device, **options: Any) -> Any:
+    """`load` for jobs, which leave a model as it is, and so can keep it for the next call.
+
+    A name always means the same weights; what is in a folder may have changed since.
+    """
+    named = isinstance(name, str) and all(
+        part.partition(".")[0] in families() and not Path(part).exists() for part in re.split("[+,]", name)
+    )
+    return (load_once if named else load)(name, device, **options)
 
 
 def fetch(*names: str, to: PathLike) -> list[Path]:
