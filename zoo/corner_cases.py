@@ -7,6 +7,7 @@ in our memory.
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
+from itertools import islice
 from pathlib import Path
 from tempfile import mkdtemp
 from typing import NamedTuple
@@ -15,10 +16,11 @@ import cv2
 import numpy as np
 import pycolmap
 import torch
-from corner_inputs import Inputs
+from corner_inputs import HUGE, TINY, Inputs
 from torch.nn import functional as F
 
 import oma_features as oma
+from oma_features.core.images import load_picture
 
 MANY = 20_000
 OWN = ("lanet.oma", "lanet.oma-small", "superpoint.oma", "kp2d.oma", "unsuperpoint.oma")
@@ -52,12 +54,19 @@ class Cases:
             "`adalam` (adapter)": self.adalam,
             "`dense`": partial(self.two_images, "dense"),
             "`match`": partial(self.two_images, "nearest"),
+            "`refine`": self.refine,
             "`verify`": self.verify,
             "`extract_folder`": self.extract_folder,
             "`match_folder`": self.match_folder,
+            "`reconstruct` of a video": self.video,
             "`track`": self.track,
+            "`track` with `lanet.oma-small`": self.track_quickly,
+            "`PoseEstimator.locate`": self.locate,
             "`transfer_keypoints`": self.transfer,
             "`pca_colours`": self.colours,
+            "`evaluate_homography`": self.homographies,
+            "`evaluate_object`": self.object_scores,
+            "`export_onnx`": self.onnx,
             "`export_splat`": partial(self.export, "splat"),
             "`export_nerfstudio`": partial(self.export, "nerfstudio"),
             "`export_bop`": partial(self.export, "bop"),
@@ -103,8 +112,8 @@ class Cases:
         yield Job(
             f"{'24 MP' if large else '160×120'}, {count:,} points", lambda: self.load("dinov2").describe(path, xy)
         )
-        maps, grid = stock_dinov2(), torch.rand(1, 1, count, 2) * 2 - 1
-        yield Job("transformers", lambda: F.normalize(F.grid_sample(maps(path), grid, align_corners=False)))
+        maps = stock_dinov2()
+        yield Job("transformers", lambda: sampled(maps(path), count))
 
     def nearest(self, large: bool) -> Case:
         pair = self.inputs.features("lanet.oma-small", MANY if large else 100)
@@ -152,6 +161,16 @@ class Cases:
 
         yield Job("ALIKED + LightGlue", lambda: glue({f"image{i}": described(path) for i, path in enumerate(paths)}))
 
+    def refine(self, large: bool) -> Case:
+        pair = self.inputs.features("lanet.oma-small", MANY if large else 100)
+        matches, pictures = self.load("nearest").match(*pair), [load_picture(path) for path in self.inputs.pair(True)]
+        yield Job(
+            f"{len(matches):,} matches, {len(pair[0]):,} keypoints", partial(oma.refine, matches, *pictures, pair[0])
+        )
+        greys = [cv2.cvtColor(each.pixels, cv2.COLOR_RGB2GRAY) for each in pictures]
+        xy = pictures[0].to_working(pair[0].keypoints.numpy())
+        yield Job("OpenCV's Lucas-Kanade on the keypoints", partial(cv2.calcOpticalFlowPyrLK, *greys, xy, None))
+
     def verify(self, large: bool) -> Case:
         matches = self.load("nearest").match(*self.inputs.features("lanet.oma-small", MANY if large else 100))
         yield Job(f"{len(matches):,} matches", partial(oma.verify, matches))
@@ -188,19 +207,51 @@ class Cases:
         threads = {"num_threads": torch.get_num_threads()}
         yield Job("pycolmap's SIFT", lambda: pycolmap.match_exhaustive(self.colmap_features(folder), threads))
 
+    def video(self, large: bool) -> Case:
+        video = self.inputs.video(120 if large else 40, large)
+        yield Job(
+            "120 frames of 4K" if large else "40 frames of 480p",
+            lambda: oma.reconstruct(video, self.new(), progress=False),
+            lambda: ["reconstruct", video, "--out", self.new()],
+        )
+
+        def by_colmap() -> None:
+            (folder := self.new()).mkdir()
+            for number, frame in islice(enumerate(frames_of(video)), 0, None, 8):
+                cv2.imwrite(folder / f"{number:06}.jpg", frame)
+            threads = {"num_threads": torch.get_num_threads()}
+            pycolmap.match_sequential(database := self.colmap_features(folder), threads)
+            pycolmap.incremental_mapping(database, folder, folder, threads)
+
+        yield Job("pycolmap on every eighth frame", by_colmap)
+
     def track(self, large: bool) -> Case:
-        video, count = self.inputs.video(large), 1000 if large else 10
+        video, count = self.inputs.video(10 if large else 3, large), 1000 if large else 10
+        xy = np.random.default_rng(0).uniform(50, 430, (count, 2))
+        yield Job(
+            f"{'10 frames of 4K' if large else '3 frames of 480p'}, {count:,} points", partial(oma.track, video, xy)
+        )
+        maps = stock_dinov2()
+
+        def nearest() -> list[torch.Tensor]:
+            tokens = [maps(frame) for frame in frames_of(video)]
+            return [nearest_places(sampled(tokens[0], count), each) for each in tokens[1:]]
+
+        yield Job("transformers, and the nearest of a map", nearest)
+
+    def track_quickly(self, large: bool) -> Case:
+        video, count = self.inputs.video(40, large), 1000 if large else 10
         xy = np.random.default_rng(0).uniform(0.1, 0.9, (count, 2)) * ((3840, 2160) if large else (640, 480))
         np.savetxt(points := self.new("points.txt"), xy)
         yield Job(
-            "60 frames of 4K, 1,000 points" if large else "10 frames of 480p, 10 points",
-            lambda: oma.track(video, xy, self.load("lanet.oma-small")),
+            f"40 frames of {'4K' if large else '480p'}, {count:,} points",
+            partial(oma.track, video, xy, "lanet.oma-small"),
             lambda: ["track", video, "--points", points, "--out", self.new("a.csv"), "--descriptor", "lanet.oma-small"],
         )
 
         def lucas_kanade() -> None:
-            source, before, places = cv2.VideoCapture(video), None, xy.astype(np.float32)
-            while (frame := source.read()[1]) is not None:
+            before, places = None, xy.astype(np.float32)
+            for frame in frames_of(video):
                 grey = cv2.cvtColor(frame, cv2.COLOR_BGR2GRAY)
                 places = places if before is None else cv2.calcOpticalFlowPyrLK(before, grey, places, None)[0]
                 before = grey
@@ -212,14 +263,69 @@ class Cases:
         xy = np.random.default_rng(0).uniform(0, 1, (count, 2)) * (3999 if large else 119)
         label = f"{'24 MP' if large else '160×120'}, {count:,} points"
         yield Job(label, partial(oma.transfer_keypoints, *paths, xy))
-        maps, grid = stock_dinov2(), torch.rand(1, 1, count, 2) * 2 - 1
+        maps = stock_dinov2()
+        yield Job(
+            "transformers, and the nearest of a map",
+            lambda: nearest_places(sampled(maps(paths[0]), count), maps(paths[1])),
+        )
 
-        def nearest() -> torch.Tensor:
-            wanted = F.normalize(F.grid_sample(maps(paths[0]), grid, align_corners=False))[0, :, 0].T
-            places = F.interpolate(maps(paths[1]), (171, 256) if large else (30, 40), mode="bilinear")
-            return (wanted @ F.normalize(places)[0].flatten(1)).argmax(1)
+    def locate(self, large: bool) -> Case:
+        (stored, path), count, (width, height) = (
+            self.inputs.pair(large),
+            MANY if large else 100,
+            HUGE if large else TINY,
+        )
+        xy = np.random.default_rng(0).uniform(0.1, 0.9, (count, 2)) * (width, height)
+        xyz, K = (
+            np.c_[xy / width - 0.5, np.ones(count)],
+            np.array([[width, 0, width / 2], [0, width, height / 2], [0, 0, 1]]),
+        )
+        (estimator := oma.PoseEstimator()).add_points(stored, xy, xyz)
+        yield Job(f"{'24 MP' if large else '160×120'}, {count:,} stored points", partial(estimator.locate, path, K))
+        known = sampled((maps := stock_dinov2())(stored), count)
 
-        yield Job("transformers, and the nearest of a map", nearest)
+        def solve() -> object:
+            places = nearest_places(known, maps(path)).numpy()
+            return cv2.solvePnPRansac(xyz, np.c_[places % 160, places // 160] * width / 160, K, None)
+
+        yield Job("transformers, and OpenCV's PnP", solve)
+
+    def homographies(self, large: bool) -> Case:
+        data = self.inputs.data / "homography" / ("" if large else "leuven")
+        yield Job(
+            "20 pairs" if large else "5 pairs",
+            partial(oma.evaluate_homography, data, progress=False),
+            lambda: ["evaluate", "homography", data],
+        )
+
+        def by_opencv() -> None:
+            for first in data.rglob("1.jpg"):
+                sift, paths = cv2.SIFT.create(2048), sorted(first.parent.glob("*.jpg"))
+                (xy0, own), *others = (sift.detectAndCompute(cv2.imread(path, 0), None) for path in paths)
+                for xy1, theirs in others:
+                    matches = cv2.BFMatcher(crossCheck=True).match(own, theirs)
+                    ends = np.array([(xy0[each.queryIdx].pt, xy1[each.trainIdx].pt) for each in matches])
+                    cv2.findHomography(ends[:, 0], ends[:, 1], cv2.USAC_MAGSAC)
+
+        yield Job("OpenCV's SIFT and MAGSAC", by_opencv)
+
+    def object_scores(self, large: bool) -> Case:
+        folder = self.inputs.orbit(*(500, 200_000) if large else (20, 2000))
+        model, cloud = folder / "model", folder / "model/surface.ply"
+        yield Job(
+            "500 poses, 200,000 points" if large else "20 poses, 2,000 points",
+            partial(oma.evaluate_object, folder, model, cloud=cloud),
+            lambda: ["evaluate", "object", folder, "--model", model, "--cloud", cloud],
+        )
+        import score
+
+        yield Job("the independent scorer", partial(score.score, model, folder / "truth", cloud))
+
+    def onnx(self, large: bool) -> Case:
+        name = "kp2d.oma" if large else "lanet.oma-small"
+        yield Job(f"`{name}`", lambda: oma.export_onnx(name, self.new("model.onnx")))
+        export = partial(torch.onnx.export, plain_network(name)[1], torch.rand(1, 3, 64, 64), verbose=False)
+        yield Job("torch's export of the layers, at one size", lambda: export(self.new("model.onnx")))
 
     def colours(self, large: bool) -> Case:
         paths = self.inputs.pair(large)
@@ -269,9 +375,15 @@ class Cases:
         yield Job("trimesh's hits alone", partial(mesh.ray.intersects_location, origins, rays, multiple_hits=False))
 
 
-def read(path: Path, max_size: int = 1024) -> torch.Tensor:
+def frames_of(video: Path) -> Iterator[np.ndarray]:
+    source = cv2.VideoCapture(video, cv2.CAP_FFMPEG, [cv2.CAP_PROP_N_THREADS, torch.get_num_threads()])
+    while (frame := source.read()[1]) is not None:
+        yield frame
+
+
+def read(image: Path | np.ndarray, max_size: int = 1024) -> torch.Tensor:
     """As hloc reads an image, and then cut to whole cells."""
-    pixels = cv2.imread(path, cv2.IMREAD_COLOR_RGB)
+    pixels = cv2.imread(image, cv2.IMREAD_COLOR_RGB) if isinstance(image, Path) else image
     if (factor := max_size / max(pixels.shape)) < 1:
         pixels = cv2.resize(pixels, None, fx=factor, fy=factor, interpolation=cv2.INTER_AREA)
     images = torch.from_numpy(pixels).permute(2, 0, 1)[None, :, : len(pixels) // 8 * 8].contiguous()
@@ -301,15 +413,24 @@ def kornia_extractor(model: oma.Extractor, count: int) -> Callable[[torch.Tensor
     return stock
 
 
-def stock_dinov2() -> Callable[[Path], torch.Tensor]:
+def stock_dinov2() -> Callable[[Path | np.ndarray], torch.Tensor]:
     """An image's token map, of the size that ours has."""
     from transformers import AutoModel
 
     model = AutoModel.from_pretrained("facebook/dinov2-small").eval()
 
-    def maps(path: Path) -> torch.Tensor:
+    def maps(path: Path | np.ndarray) -> torch.Tensor:
         rows = 40 * (images := read(path)).shape[2] // images.shape[3]
         tokens = model(F.interpolate(images, (14 * rows, 14 * 40), mode="bilinear")).last_hidden_state
         return tokens[:, 1:].mT.unflatten(2, (rows, 40))
 
     return maps
+
+
+def sampled(maps: torch.Tensor, count: int) -> torch.Tensor:
+    return F.normalize(F.grid_sample(maps, torch.rand(1, 1, count, 2) * 2 - 1, align_corners=False))[0, :, 0].T
+
+
+def nearest_places(wanted: torch.Tensor, maps: torch.Tensor) -> torch.Tensor:
+    places = F.normalize(F.interpolate(maps, scale_factor=4, mode="bilinear"))[0].flatten(1)
+    return torch.cat([(part @ places).argmax(1) for part in wanted.split(1000)])

@@ -10,9 +10,13 @@ from typing import Any
 
 import av
 import cv2
+import numpy as np
+import pycolmap
 import torch
 
 import oma_features as oma
+from oma_features.formats.ply import write_cloud
+from oma_features.synthetic.renderer import look_at
 
 TINY, HUGE = (160, 120), (6000, 4000)
 
@@ -76,8 +80,26 @@ class Inputs:
                 file.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, "rgb24")))
             file.mux(stream.encode())
 
-    def video(self, large: bool) -> Path:
-        return self.filmed(*(60, 3840, 2160) if large else (10, 640, 480)) / "video.mp4"
+    def video(self, frames: int, large: bool) -> Path:
+        return self.filmed(frames, *(3840, 2160) if large else (640, 480)) / "video.mp4"
+
+    @kept
+    def orbit(self, folder: Path, frames: int, points: int) -> None:
+        """A truth, and a slightly wrong model of it."""
+        rng = np.random.default_rng(0)
+        places, surface = rng.normal(size=(frames, 3)), rng.normal(size=(points, 3))
+        surface *= 0.1 / np.linalg.norm(surface, axis=1, keepdims=True)
+        for name, noise in {"truth": 0, "model": 0.001}.items():
+            model = pycolmap.Reconstruction()
+            model.add_camera_with_trivial_rig(pycolmap.Camera.create_from_model_name(1, "PINHOLE", 500, 640, 480))
+            for number, place in enumerate(places + rng.normal(0, noise, places.shape), 1):
+                image = pycolmap.Image(name=f"{number:06}.jpg", camera_id=1, image_id=number)
+                model.add_image_with_trivial_frame(image, pycolmap.Rigid3d(look_at(place, np.zeros(3))))
+            (folder / name).mkdir()
+            model.write(folder / name)
+            cloud = surface + rng.normal(0, noise, surface.shape)
+            write_cloud(folder / name / "surface.ply", cloud, np.zeros((points, 3), np.uint8))
+        (folder / "video.mp4").touch()
 
     @kept
     def reconstructed(self, folder: Path, *shape: int) -> None:

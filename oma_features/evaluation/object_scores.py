@@ -1,7 +1,6 @@
 """The two protocols for an object's scan. A figure that a sequence cannot give is left out."""
 
 from dataclasses import dataclass
-from itertools import combinations
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +11,7 @@ from oma_features.evaluation.kaggle.registration import nearest_rotations
 from oma_features.evaluation.object_truth import Truth
 from oma_features.evaluation.pose_scores import FAILED, exact_areas
 from oma_features.geometry.absolute import transform
-from oma_features.geometry.poses import relative_pose
+from oma_features.geometry.poses import camera_centre, relative_pose
 
 MIN_CAMERAS = 3
 CAP_MM = 20
@@ -46,16 +45,16 @@ class Similarity(NamedTuple):
 
 def exact_scores(estimate: Estimate, truth: Truth) -> Row:
     """Every frame counts, and a scan that cannot be aligned has an F-score of 0."""
-    pairs, poses = list(combinations(truth.poses, 2)), estimate.poses
-    found = np.array([relative_pose(poses.get(a, FAILED), poses.get(b, FAILED)) for a, b in pairs])
-    true = np.array([relative_pose(truth.poses[a], truth.poses[b]) for a, b in pairs])
+    first, second = np.triu_indices(len(truth.poses), 1)
+    stacks = np.array([[estimate.poses.get(name, FAILED), pose] for name, pose in truth.poses.items()]).swapaxes(0, 1)
+    found, true = relative_pose(stacks[:, first], stacks[:, second])
     row = {name: areas.mean() for name, areas in exact_areas(found, true).items()}
     found, true = paired_poses(estimate, truth)
     cloud = estimate.cloud[:0]
     if (fit := fit_cameras(found, true, by_orientations=False)) is not None:
         aligned, cloud = fit.poses(found), fit.points(estimate.cloud)
         row["rot_deg"] = angles_deg(aligned, true).mean()
-        row["centre_err"] = np.linalg.norm(centres(aligned) - centres(true), axis=1).mean()
+        row["centre_err"] = np.linalg.norm(camera_centre(aligned) - camera_centre(true), axis=1).mean()
     if truth.surface is not None:
         distances = distances_mm(cloud, truth.surface)
         for limit in (2, 5):
@@ -96,7 +95,7 @@ def fit_cameras(found: np.ndarray, true: np.ndarray, by_orientations: bool) -> S
     """The least-squares fit of the centres. Its rotation is theirs (Umeyama), or that of the cameras' orientations."""
     if len(found) < MIN_CAMERAS:
         return None
-    source, target = centres(found), centres(true)
+    source, target = camera_centre(found), camera_centre(true)
     a, b = source - source.mean(0), target - target.mean(0)
     if np.square(a).sum() <= 1e-20 * np.square(source).sum():
         return None
@@ -121,10 +120,6 @@ def fit_first_camera(estimate: Estimate, truth: Truth) -> Similarity | None:
     return Similarity(scale, true[:, :3].T @ found[:, :3], (scale * found[:, 3] - true[:, 3]) @ true[:, :3])
 
 
-def centres(poses: np.ndarray) -> np.ndarray:
-    return -np.einsum("nab,na->nb", poses[..., :3], poses[..., 3])
-
-
 def angles_deg(found: np.ndarray, true: np.ndarray) -> np.ndarray:
     return np.degrees(Rotation.from_matrix(found[..., :3] @ true[..., :3].mT).magnitude())
 
@@ -134,7 +129,8 @@ def distances_mm(cloud: np.ndarray, surface: np.ndarray) -> list[np.ndarray]:
     if not len(cloud):
         return [np.array([np.inf])] * 2
     ways = (cloud, surface), (surface, cloud)
-    return [1000 * KDTree(target).query(source, distance_upper_bound=CAP_MM / 1000)[0] for source, target in ways]
+    trees = ((source, KDTree(target, balanced_tree=False, compact_nodes=False)) for source, target in ways)
+    return [1000 * tree.query(source, distance_upper_bound=CAP_MM / 1000)[0] for source, tree in trees]
 
 
 def f_score(close: list[np.ndarray], limit: int) -> Row:

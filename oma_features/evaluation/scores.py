@@ -53,7 +53,8 @@ def resampled_means(values: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     if 8 * len(levels) < len(values):  # Scores in steps, such as mAA: drawing how often each occurs is the same.
         redrawn = rng.multinomial(len(values), counts / len(values), RESAMPLES) @ levels / len(values)
     else:
-        redrawn = np.array([rng.choice(values, len(values)).mean() for _ in range(RESAMPLES)])
+        batches = np.array_split(np.arange(RESAMPLES), min(RESAMPLES, len(values) // 100 + 1))
+        redrawn = np.concatenate([rng.choice(values, (len(each), len(values))).mean(1) for each in batches])
     return np.r_[values.mean(), redrawn]
 
 

@@ -11,6 +11,8 @@ import numpy as np
 from scipy.sparse import csr_array, diags_array
 from scipy.spatial.transform import Rotation
 
+from oma_features.geometry.poses import camera_centre
+
 LENS_STIFFNESS = 10.0  # Against a change of the lens that nothing demands.
 
 
@@ -34,7 +36,7 @@ class Bundle:
         return np.bincount(self.points, np.nan_to_num(values), len(self.hosts))
 
     def origins_and_directions(self) -> tuple[np.ndarray, np.ndarray]:
-        centres = -np.einsum("cij,ci->cj", self.poses[..., :3], self.poses[..., 3])
+        centres = camera_centre(self.poses)
         return centres[self.hosts], np.einsum("pij,pi->pj", self.poses[self.hosts, :, :3], with_depth(self.rays))
 
     def positions(self) -> np.ndarray:

@@ -17,13 +17,14 @@ def checked_pose(pose: np.ndarray, place: str) -> np.ndarray:
 
 
 def camera_centre(cam_from_world: np.ndarray) -> np.ndarray:
-    return -cam_from_world[:3, 3] @ cam_from_world[:3, :3]
+    """Of one pose, or of a stack of them."""
+    return -np.einsum("...ij,...i->...j", cam_from_world[..., :3, :3], cam_from_world[..., :3, 3])
 
 
 def relative_pose(cam0_from_world: np.ndarray, cam1_from_world: np.ndarray) -> np.ndarray:
-    """`cam1_from_cam0`, (3, 4)."""
-    rotation = cam1_from_world[:3, :3] @ cam0_from_world[:3, :3].T
-    return np.column_stack([rotation, cam1_from_world[:3, 3] - rotation @ cam0_from_world[:3, 3]])
+    """`cam1_from_cam0` (3, 4), or a stack of them."""
+    rotation = cam1_from_world[..., :3, :3] @ cam0_from_world[..., :3, :3].mT
+    return np.concatenate([rotation, cam1_from_world[..., :3, 3:] - rotation @ cam0_from_world[..., :3, 3:]], -1)
 
 
 def pose_error_deg(estimate: np.ndarray, truth: np.ndarray) -> float:

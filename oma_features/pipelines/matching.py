@@ -89,8 +89,13 @@ def extract_folder(
     hdf5.check_target(out, Features)
     photos, unreadable = read_photos(Path(images), Path(masks) if masks else None)
     with collected(photos, unreadable, settings, store_beside(out)) as collection:
-        hdf5.write_features(out, ((photo.name, collection.features(photo, 0)) for photo in collection.photos))
-        counts = {photo.name: len(collection.features(photo, 0)) for photo in collection.photos}
+        counts = dict[str, int]()
+
+        def counted(photo: Photo) -> tuple[str, Features]:
+            counts[photo.name] = len(features := collection.features(photo, 0))
+            return photo.name, features
+
+        hdf5.write_features(out, map(counted, collection.photos))
     return summarise(collection, settings) | {"out": str(out), "keypoints": counts}
 
 
