@@ -189,8 +189,9 @@ else:
     def __getattr__(name: str) -> object:
         if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        collecting = gc.isenabled()
-        gc.disable()  # Looking for garbage among all that torch and Numba define takes a fifth of their import time.
+        # Looking for garbage among all that torch and Numba define takes a fifth of their import time.
+        if collecting := gc.isenabled():
+            gc.disable()
         try:
             return getattr(import_module(_HOMES[name]), name)
         finally:

@@ -10,6 +10,7 @@ import oma_features as oma
 from oma_features.geometry.absolute import lift, project
 from oma_features.training import glue, towns
 from oma_features.training.recipes import read_recipe
+from oma_features.zoo.fast import in_float32
 from tests.helpers import SIZE, K
 
 
@@ -65,6 +66,17 @@ def test_the_hash_travels_through_files_and_composed_extractors(rendered, tmp_pa
     assert len(oma.load("glue").match(stored["0.png"], stored["1.png"])) > 50
 
 
+def test_only_the_best_keypoints_take_part_past_the_limit(features, monkeypatch):
+    monkeypatch.setattr("oma_features.matchers.glue.MAX_KEYPOINTS", 300)
+    doubles = [replace(each, keypoints=each.keypoints.double()) for each in features]
+    assert 250 < oma.load("glue").match(*doubles).indices.max() < 300
+
+
+def test_float32_reaches_the_checkpoint_that_is_picked():
+    (quick := oma.load("glue")).paired_with("lanet.oma-small")
+    assert in_float32(quick).paired_with("lanet.oma-small").config["precision"] == "float32"
+
+
 def test_the_pipeline_takes_it(rendered, tmp_path):
     scene = oma.reconstruct(rendered.images, tmp_path, intrinsics=K, matcher="glue", max_keypoints=400)
     assert (len(scene.poses), scene.summary["settings"]["matcher"]) == (6, "glue.oma-small")
@@ -98,7 +110,7 @@ def test_one_recipe_trains_it_for_any_extractor(rendered, tmp_path, monkeypatch)
     recipe = replace(recipe, data=data, steps=40, validate_every=20, validation_batches=2, warmup_steps=5)
     run = oma.train(recipe, rendered.images, tmp_path, extractor="sift")
     assert run.history[-1]["held_back"] > run.history[0]["held_back"] + 0.01
-    assert {path.stem.split("-")[0] for path in (tmp_path / "features").iterdir()} == {"town", "photo"}
+    assert {path.stem.split("-")[0] for path in tmp_path.glob("features/*/*")} == {"town", "photo"}
     found = [oma.SIFT().extract(path) for path in rendered.paths[:2]]
     assert len(oma.load(tmp_path).match(*found)) > 30
     with pytest.raises(oma.InputError, match="leave out --extractor"):

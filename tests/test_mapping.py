@@ -8,7 +8,7 @@ import pytest
 
 from oma_features.colmap.cameras import make_views
 from oma_features.colmap.database import VerifiedPair
-from oma_features.colmap.mapping import Mapper, agreement
+from oma_features.colmap.mapping import Mapper, agreement, without_adrift
 from oma_features.colmap.native import quiet_colmap
 from oma_features.core.photos import read_photos
 from oma_features.pipelines.matching import collected
@@ -81,6 +81,13 @@ def test_auto_turns_to_the_global_mapper_when_a_camera_is_misplaced(matched, ren
     assert attempt.mapper.method == "global"
     assert worst_error(attempt, rendered) < 0.2
     assert agreement(attempt.models, matched[1].pairs[:5], 1.0).min() > 0.9
+
+
+def test_a_camera_that_no_points_hold_gets_no_pose(matched, tmp_path):
+    model = mapped(*matched, tmp_path).models[0]
+    for row in model.image(6).get_observation_point2D_idxs()[2:]:
+        model.delete_observation(6, row)
+    assert sorted(without_adrift([model])[0].reg_image_ids()) == [1, 2, 3, 4, 5]
 
 
 def test_a_retry_that_fails_keeps_the_first_model(matched, rendered, tmp_path, monkeypatch):

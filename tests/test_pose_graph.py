@@ -72,6 +72,20 @@ def test_false_pairs_are_outvoted(seed):
     assert worst(part, poses) < 1.5
 
 
+def test_triangles_outvote_a_stronger_false_pair_and_short_baselines_make_no_hinges():
+    rng = np.random.default_rng(0)
+    poses, points = (
+        [look_at(np.array([1, 0.2 * i, 0]), np.array([5, 0, 0])) for i in range(8)],
+        wall(-0.3, 0.3, 400, rng),
+    )
+    pairs = [(i, j) for i in range(8) for j in (i + 1, i + 2) if j < 8]
+    links = [link((i, j), [poses[i], poses[j]], points[:300]) for i, j in pairs]
+    false = link((0, 7), [poses[0], look_at(np.array([2, -3, 0]), np.array([5, 0, 0]))], points)
+    (part,) = solve_pose_graph([false, *links])
+    assert (part.links, part.hinges) == (links, [])
+    assert worst(part, poses) < 0.1
+
+
 def test_a_small_pair_joins_no_parts_unless_another_agrees():
     rng = np.random.default_rng(0)
     poses, links = chain(rng)

@@ -164,9 +164,8 @@ class Cases:
     def refine(self, large: bool) -> Case:
         pair = self.inputs.features("lanet.oma-small", MANY if large else 100)
         matches, pictures = self.load("nearest").match(*pair), [load_picture(path) for path in self.inputs.pair(True)]
-        yield Job(
-            f"{len(matches):,} matches, {len(pair[0]):,} keypoints", partial(oma.refine, matches, *pictures, pair[0])
-        )
+        label = f"{len(matches):,} matches, {len(pair[0]):,} keypoints"
+        yield Job(label, partial(oma.refine, matches, *pictures, pair[0]))
         greys = [cv2.cvtColor(each.pixels, cv2.COLOR_RGB2GRAY) for each in pictures]
         xy = pictures[0].to_working(pair[0].keypoints.numpy())
         yield Job("OpenCV's Lucas-Kanade on the keypoints", partial(cv2.calcOpticalFlowPyrLK, *greys, xy, None))
@@ -208,29 +207,27 @@ class Cases:
         yield Job("pycolmap's SIFT", lambda: pycolmap.match_exhaustive(self.colmap_features(folder), threads))
 
     def video(self, large: bool) -> Case:
-        video = self.inputs.video(120 if large else 40, large)
+        video, posed = self.inputs.video(count := 40, large), list[int]()
         yield Job(
-            "120 frames of 4K" if large else "40 frames of 480p",
-            lambda: oma.reconstruct(video, self.new(), progress=False),
+            f"{count} frames of {'4K' if large else '480p'}",
+            lambda: posed.append(len(oma.reconstruct(video, self.new(), progress=False).poses)),
             lambda: ["reconstruct", video, "--out", self.new()],
         )
 
         def by_colmap() -> None:
             (folder := self.new()).mkdir()
-            for number, frame in islice(enumerate(frames_of(video)), 0, None, 8):
+            for number, frame in islice(enumerate(frames_of(video)), 0, None, round(count / posed[0])):
                 cv2.imwrite(folder / f"{number:06}.jpg", frame)
             threads = {"num_threads": torch.get_num_threads()}
             pycolmap.match_sequential(database := self.colmap_features(folder), threads)
             pycolmap.incremental_mapping(database, folder, folder, threads)
 
-        yield Job("pycolmap on every eighth frame", by_colmap)
+        yield Job("pycolmap, on about as many frames as we keep", by_colmap)
 
     def track(self, large: bool) -> Case:
         video, count = self.inputs.video(10 if large else 3, large), 1000 if large else 10
         xy = np.random.default_rng(0).uniform(50, 430, (count, 2))
-        yield Job(
-            f"{'10 frames of 4K' if large else '3 frames of 480p'}, {count:,} points", partial(oma.track, video, xy)
-        )
+        yield Job("10 frames of 4K, 1,000 points" if large else "3 of 480p, 10 points", partial(oma.track, video, xy))
         maps = stock_dinov2()
 
         def nearest() -> list[torch.Tensor]:
@@ -270,16 +267,10 @@ class Cases:
         )
 
     def locate(self, large: bool) -> Case:
-        (stored, path), count, (width, height) = (
-            self.inputs.pair(large),
-            MANY if large else 100,
-            HUGE if large else TINY,
-        )
+        (stored, path), (count, width, height) = self.inputs.pair(large), (MANY, *HUGE) if large else (100, *TINY)
         xy = np.random.default_rng(0).uniform(0.1, 0.9, (count, 2)) * (width, height)
-        xyz, K = (
-            np.c_[xy / width - 0.5, np.ones(count)],
-            np.array([[width, 0, width / 2], [0, width, height / 2], [0, 0, 1]]),
-        )
+        xyz = np.c_[xy / width - 0.5, np.ones(count)]
+        K = np.array([[width, 0, width / 2], [0, width, height / 2], [0, 0, 1]])
         (estimator := oma.PoseEstimator()).add_points(stored, xy, xyz)
         yield Job(f"{'24 MP' if large else '160×120'}, {count:,} stored points", partial(estimator.locate, path, K))
         known = sampled((maps := stock_dinov2())(stored), count)
@@ -324,20 +315,9 @@ class Cases:
     def onnx(self, large: bool) -> Case:
         name = "kp2d.oma" if large else "lanet.oma-small"
         yield Job(f"`{name}`", lambda: oma.export_onnx(name, self.new("model.onnx")))
-        export = partial(torch.onnx.export, plain_network(name)[1], torch.rand(1, 3, 64, 64), verbose=False)
-        yield Job("torch's export of the layers, at one size", lambda: export(self.new("model.onnx")))
-
-    def colours(self, large: bool) -> Case:
-        paths = self.inputs.pair(large)
-        yield Job("two of 24 MP" if large else "two of 160×120", partial(oma.pca_colours, paths))
-        maps, size = stock_dinov2(), (6000, 4000) if large else (160, 120)
-
-        def coloured() -> list[np.ndarray]:
-            tokens = torch.cat([maps(path) for path in paths]).permute(0, 2, 3, 1)
-            levels = (tokens @ torch.pca_lowrank(tokens.flatten(0, 2), 3)[2]).sigmoid()
-            return [cv2.resize((255 * each).byte().numpy(), size) for each in levels]
-
-        yield Job("transformers, and torch's PCA", coloured)
+        free = [dict.fromkeys((2, 3), torch.export.Dim.AUTO)]
+        export = partial(torch.onnx.export, plain_network(name)[1], (torch.rand(1, 3, 64, 96),), dynamic_shapes=free)
+        yield Job("torch's export of the layers alone", lambda: export(self.new("model.onnx"), verbose=False))
 
     def export(self, kind: str, large: bool) -> Case:
         run, images = self.inputs.scene(large)

@@ -58,9 +58,8 @@ class Corners:
         next(self.cases().all()[name](size == "large"))  # Makes the inputs.
         environment = environment | {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": str(self.threads)}
         try:
-            return json.loads(
-                python(__file__, self.data, self.work, self.weights, name, size, **environment).splitlines()[-1]
-            )
+            printed = python(__file__, self.data, self.work, self.weights, name, size, **environment)
+            return json.loads(printed.splitlines()[-1])
         finally:
             shutil.rmtree(scratch)
 

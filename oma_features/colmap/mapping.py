@@ -18,6 +18,7 @@ from oma_features.core.files import scratch_folder
 MAPPER_ERRORS = RuntimeError, ValueError, IndexError  # What COLMAP's failed checks become.
 POLISH_SCALE_PX = 0.3  # Of the last adjustment's Cauchy loss: about the error of an aligned match.
 FULL_POLISH_UP_TO = 100_000  # Observations. Beyond, the poses from the thinned points are as good.
+HOLDING_POINTS = 4
 SLACKS = (10, 3, 1)  # Of the thresholds, in each round from rough poses.
 AGREEMENT_PX, AGREEMENT_SAMPLE = 2.0, 60
 
@@ -50,7 +51,7 @@ class Mapper:
         models = [model for model in found.values() if model.num_reg_images() > 1 and model.num_points3D()]
         for model in models:
             self.polish(model)
-        return largest_first(models)
+        return without_adrift(models)
 
     def tighten(self, models: list[Reconstruction], database: Path) -> list[Reconstruction]:
         """Give points to models whose poses are only rough, and adjust both."""
@@ -64,7 +65,7 @@ class Mapper:
                 mapper.end_reconstruction(False)
                 if model.num_points3D():
                     loose.polish(model)
-        return largest_first([model for model in models if model.num_points3D()])
+        return without_adrift(models)
 
     def complete(self, models: list[Reconstruction], database: Path) -> list[Reconstruction]:
         """Give models the points of a database with more matches, and the images that those let them pose."""
@@ -151,6 +152,17 @@ class Mapper:
 def cached(database: Path) -> pycolmap.DatabaseCache:
     with pycolmap.Database.open(database) as opened:
         return pycolmap.DatabaseCache.create(opened, pycolmap.DatabaseCacheOptions(load_all_images=True))
+
+
+def without_adrift(models: list[Reconstruction]) -> list[Reconstruction]:
+    """Unpose the images that no points hold, such as one that only turned on the spot of another. Largest first."""
+    for model in models:
+        while adrift := [
+            image for image in map(model.image, model.reg_image_ids()) if image.num_points3D < HOLDING_POINTS
+        ]:
+            for frame_id in {image.frame_id for image in adrift}:
+                model.deregister_frame(frame_id)
+    return largest_first([model for model in models if model.num_reg_images() > 1])
 
 
 def largest_first(models: list[Reconstruction]) -> list[Reconstruction]:

@@ -23,7 +23,8 @@ LEAST_JOINING = 50  # Inliers of the links that agree on how two parts are turne
 RAY_ERROR, LINK_ERROR = 0.001, 0.005  # Radians: of a point, and of a pair's pose.
 DEPTH_SLOPE = 2.0  # How fast log depth is expected to change along the plane at depth 1.
 COMPARED_LINKS, COMPARED_POINTS = 6, 9
-SURE_RATIO = 0.025  # The likely error of a ratio of depths that rests on shared points.
+CANDIDATES = 100
+SHARED_GAP = 0.008  # Along that plane. Closer points are as good as the same.
 FARTHEST = 300.0  # In baselines.
 LOOSENESS = (30, 10, 10, 3, 3, 1, 1, 1)  # In each round, of the robust weights.
 
@@ -67,6 +68,7 @@ class DepthRatios(NamedTuple):
     links: np.ndarray  # (M, 2), with an image in common
     logs: np.ndarray  # The second's log scene depth, less the first's.
     errors: np.ndarray  # How far off that is likely to be.
+    gaps: np.ndarray  # Between the closest points of the two.
 
 
 def solve_pose_graph(links: Sequence[Link]) -> list[Part]:
@@ -84,30 +86,43 @@ def solve_pose_graph(links: Sequence[Link]) -> list[Part]:
 
 
 def joined_rotations(links: Sequence[Link]) -> list[dict[int, np.ndarray]]:
-    """Join parts, strongest link first, in the way that the most inliers between the two agree on."""
-    partners = defaultdict[int, list[tuple[int, np.ndarray, int]]](list)
-    for link in links:
+    """Join parts, surest link first, in the way that the most inliers between the two agree on."""
+    partners = defaultdict[int, dict[int, tuple[np.ndarray, int]]](dict)
+    for link in sorted(links, key=lambda link: link.inliers):
         first, second = link.images
-        partners[first].append((second, link.rotation, link.inliers))
-        partners[second].append((first, link.rotation.T, link.inliers))
+        partners[first][second], partners[second][first] = (
+            (link.rotation, link.inliers),
+            (link.rotation.T, link.inliers),
+        )
+
+    def sureness(link: Link) -> int:
+        """Its inliers count again for each third image with which it closes a true triangle."""
+        first, second = (partners[image] for image in link.images)
+        around = [second[third][0].T @ first[third][0] for third in first.keys() & second.keys()]
+        return link.inliers * (1 + int(agreeing(link.rotation[None], np.reshape(around, (-1, 3, 3))).sum()))
+
     part_of = {image: {image: np.eye(3)} for image in partners}
-    for link in sorted(links, key=lambda link: -link.inliers):
+    for link in sorted(links, key=sureness, reverse=True):
         small, large = sorted((part_of[image] for image in link.images), key=len)
         if small is large:
             continue
         offers = [
             (own.T @ other_from_own.T @ large[other], inliers)
             for image, own in small.items()
-            for other, other_from_own, inliers in partners[image]
+            for other, (other_from_own, inliers) in partners[image].items()
             if other in large
         ]
-        changes, inliers = map(np.array, zip(*offers, strict=True))
-        votes = (np.einsum("aij,bij->ab", changes, changes) > 1 + 2 * np.cos(np.radians(AGREEMENT_DEG))) @ inliers
+        changes, inliers = map(np.array, zip(*sorted(offers, key=lambda offer: -offer[1]), strict=True))
+        votes = agreeing(changes[:CANDIDATES], changes) @ inliers
         if votes.max() >= LEAST_JOINING:
-            change = changes[np.lexsort([inliers, votes])[-1]]
+            change = changes[votes.argmax()]
             large |= {image: own @ change for image, own in small.items()}
             part_of |= dict.fromkeys(small, large)
     return [part for part in {id(part): part for part in part_of.values()}.values() if len(part) > 1]
+
+
+def agreeing(rotations0: np.ndarray, rotations1: np.ndarray) -> np.ndarray:
+    return np.einsum("aij,bij->ab", rotations0, rotations1) > 1 + 2 * np.cos(np.radians(AGREEMENT_DEG))
 
 
 def averaged_rotations(rotations: np.ndarray, ends: np.ndarray, links: Sequence[Link]) -> tuple[np.ndarray, np.ndarray]:
@@ -123,7 +138,7 @@ def averaged_rotations(rotations: np.ndarray, ends: np.ndarray, links: Sequence[
 
 def centres(rotations: np.ndarray, ends: np.ndarray, links: Sequence[Link], depths: DepthRatios) -> np.ndarray:
     """Solved together with each link's log scene depth, in whose units its baseline is measured."""
-    compared, ratios, errors = depths
+    compared, ratios, errors, _ = depths
     steps, changes = differences(ends, len(rotations)), differences(compared, len(links))
     directions = np.array([link.cam1_from_cam0[:3, 3] / link.depth for link in links])
     baselines = -np.einsum("nij,ni->nj", rotations[ends[:, 1]], directions)
@@ -158,14 +173,15 @@ def depth_ratios(links: Sequence[Link]) -> DepthRatios:
                 errors = LINK_ERROR + DEPTH_SLOPE * gaps + RAY_ERROR * (depths0 + depths1)
                 best = np.argsort(errors)[:COMPARED_POINTS]
                 ratios = np.log(depths0[best] / links[first].depth * links[second].depth / depths1[best])
-                rows.append((first, second, np.median(ratios), np.median(errors[best])))
-    table = np.reshape(rows, (-1, 4))
-    return DepthRatios(table[:, :2].astype(int), table[:, 2], table[:, 3])
+                gap = np.median(np.sort(gaps)[:COMPARED_POINTS])
+                rows.append((first, second, np.median(ratios), np.median(errors[best]), gap))
+    table = np.reshape(rows, (-1, 5))
+    return DepthRatios(table[:, :2].astype(int), *table[:, 2:].T)
 
 
 def hinges(links: Sequence[Link], ratios: DepthRatios) -> list[int]:
     rigid, met = DisjointSet(range(len(links))), defaultdict[int, set[int]](set)
-    for first, second in ratios.links[ratios.errors < SURE_RATIO].tolist():
+    for first, second in ratios.links[ratios.gaps < SHARED_GAP].tolist():
         rigid.merge(first, second)
     for number, link in enumerate(links):
         for image in link.images:

@@ -20,6 +20,7 @@ from oma_features.zoo.checkpoints import Checkpoint, shipped
 from oma_features.zoo.matchers import TrainedMatcher
 
 PER_ANCHOR, MAX_ANCHORS = 8, 512  # Keypoints to a neighbourhood, and the most neighbourhoods.
+MAX_KEYPOINTS = 8192  # The best of each image take part. Memory grows with their product, to 2 GB.
 FLOOR = 0.02  # Of a count, so that its logarithm stays finite.
 
 
@@ -108,8 +109,9 @@ class GlueMatcher(TrainedMatcher):
         return torch.stack([rows, columns[rows]], 1), scores[rows]
 
     def assign(self, features0: Features, features1: Features) -> tuple[Tensor, Tensor]:
-        both, quick = (features0, features1), self.config["precision"] == "auto" and self.device.type == "cpu"
-        xy = [centred(each.keypoints, each.keypoints.new_tensor(each.image_size)) for each in both]
+        both = features0[:MAX_KEYPOINTS], features1[:MAX_KEYPOINTS]
+        quick = self.config["precision"] == "auto" and self.device.type == "cpu"
+        xy = [centred(each.keypoints.float(), torch.tensor(each.image_size, device=self.device)) for each in both]
         with torch.autocast("cpu", torch.bfloat16, enabled=quick and has_bfloat16(self.device)):
             return self.best(xy, [each.descriptors.float() for each in both])
 

@@ -1,9 +1,10 @@
 """Starting models from the pairs' own poses, where COLMAP's mappers find too few points in three images."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from scipy.cluster.hierarchy import DisjointSet
 
 from oma_features.colmap.building import posed_model
 from oma_features.colmap.cameras import View
@@ -14,6 +15,7 @@ from oma_features.geometry.two_view import estimate
 from oma_features.sfm.tracks import Tracks
 
 THRESHOLD_PX = 2.0
+LINKS_AN_IMAGE = 10
 ROUGHNESS, FITTING_SHARE = 5, 0.8
 
 
@@ -24,7 +26,7 @@ class Linked(NamedTuple):
 
 
 def link_pairs(tracks: Tracks, views: Sequence[View], seed: int) -> Linked:
-    pairs = {link: pair for pair in tracks.pairs if (link := link_of(pair, tracks, views, seed))}
+    pairs = {link: pair for pair in strongest(tracks.pairs, len(views)) if (link := link_of(pair, tracks, views, seed))}
     parts = solve_pose_graph(list(pairs))
     models = [posed_model(views, part.poses, tracks.keypoints) for part in parts]
     linked = {pairs[link] for part in parts for link in part.links}
@@ -32,6 +34,16 @@ def link_pairs(tracks: Tracks, views: Sequence[View], seed: int) -> Linked:
     fitting = agreement(models, tracks.pairs, ROUGHNESS * tracks.zoom) > FITTING_SHARE
     kept = [pair for pair, fits in zip(tracks.pairs, fitting, strict=True) if fits or pair in linked]
     return Linked(models, kept, [image for part in parts for image in part.hinges])
+
+
+def strongest(pairs: Sequence[VerifiedPair], images: int) -> Iterator[VerifiedPair]:
+    """Each image's best few, and those that connect parts."""
+    parts, counts = DisjointSet(range(images)), np.zeros(images)
+    for pair in sorted(pairs, key=lambda pair: -len(pair.indices)):
+        ends = [pair.image0, pair.image1]
+        if parts.merge(*ends) or counts[ends].min() < LINKS_AN_IMAGE:
+            counts[ends] += 1
+            yield pair
 
 
 def link_of(pair: VerifiedPair, tracks: Tracks, views: Sequence[View], seed: int) -> Link | None:

@@ -56,7 +56,8 @@ class CachedFeatures(TownPairs):
         super().__init__(folder, SIDE, towns, rendered, 800, **ranges)
         if not (isinstance(counts, list | tuple) and counts and all(type(n) is int and n > 0 for n in counts)):
             raise InputError(f"A recipe's counts are one or more numbers of keypoints, such as [512], not {counts!r}")
-        self.extractor, self.folder, self.planes, self.counts = extractor, out / "features", planes, counts
+        self.extractor, self.planes, self.counts = extractor, planes, counts
+        self.folder = out / "features" / extractor.weights_hash()[:16]
         self.places = cache(self.stored_places)
 
     def stored_places(self, rendered: bool, number: int, held_back: bool) -> list[Views]:

@@ -76,6 +76,7 @@ def train(
             "recipe": asdict(recipe),
             "seed": seed,
             "start_from": str(start_from),
+            "extractor's weights": trainer.model.config.get("fits_hash"),
             "data": None if folder is None else folder.resolve().name,
         }
         with exclusive(out) if team.leads else nullcontext(), using_threads(threads):
@@ -266,7 +267,7 @@ class Trainer:
 
     def resume(self, path: Path, identity: dict[str, Any]) -> None:
         state = read_weights(path).content
-        if changed := [name for name in identity if state["identity"][name] != identity[name]]:
+        if changed := [name for name in identity if state["identity"].get(name) != identity[name]]:
             raise InputError(
                 f"{path.parent} holds a run with another {' and '.join(changed)}: repeat its command to go on, "
                 f"or train into a new folder with --start-from {path.parent}"

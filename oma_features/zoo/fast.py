@@ -68,10 +68,10 @@ class Accelerated(Model):
 
     def for_batch(self, images: Tensor) -> Self:
         """The fused copy for plain inference. Gradients, hooks, autocast and compilers need the model itself."""
-        watched = any(part._forward_hooks or part._forward_pre_hooks for part in self.modules())
+        watched = any(part.training or part._forward_hooks or part._forward_pre_hooks for part in self.modules())
         recorded = torch.is_grad_enabled() or torch.compiler.is_compiling() or torch.jit.is_tracing()
         cast = images.dtype != torch.float32 or torch.is_autocast_enabled(images.device.type)
-        return self if self.training or watched or recorded or cast else self.accelerated()
+        return self if watched or recorded or cast else self.accelerated()
 
     def train(self, mode: bool = True) -> Self:
         forget(self)
@@ -80,10 +80,9 @@ class Accelerated(Model):
 
 def stamp_of(parts: list[nn.Module]) -> object:
     """Changes with the weights, and is far quicker than their hash."""
-    parameters = [each for part in parts for each in part._parameters.values() if each is not None]
-    buffers = [each for part in parts for each in part._buffers.values() if each is not None]
-    versions = [(t.data_ptr(), t.device, None if t.is_inference() else t._version) for t in parameters + buffers]
-    sums = [each.detach().sum(dtype=torch.float32) for each in parameters]  # `.data` has no version.
+    tensors = [t for part in parts for t in (*part._parameters.values(), *part._buffers.values()) if t is not None]
+    versions = [(t.data_ptr(), t.device, None if t.is_inference() else t._version) for t in tensors]
+    sums = [t.detach().sum(dtype=torch.float32) for t in tensors if t.ndim and t.numel()]  # `.data` has no version.
     return versions, torch.stack(sums).tolist() if sums else []
 
 
@@ -99,6 +98,7 @@ def in_float32(model: Model) -> Model:
         unset = "auto" if isinstance(part, Accelerated) else None
         if isinstance(part, Model) and part.config.get("precision", unset) == "auto":
             part.config = part.config | {"precision": "float32"}
+            vars(part).get("chosen", {}).clear()  # A matcher's loaded checkpoints.
     return model
 
 

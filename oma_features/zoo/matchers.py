@@ -75,9 +75,11 @@ class TrainedMatcher(Matcher):
     def __init__(
         self, descriptor_size: int | None, fits: Sequence[str] | None, options: dict[str, Any], **design: Any
     ) -> None:
+        if not 0 <= options["threshold"] < 1:
+            raise InputError(f"The threshold is a probability below 1, not {options['threshold']}")
         names = None if fits is None else [fits] if isinstance(fits, str) else list(fits)
         super().__init__(descriptor_size=descriptor_size, fits=names, **design, **options)
-        self.options, self.chosen = options, dict[str, Self]()
+        self.options, self.chosen = list(options), dict[str, Self]()
         self.weights: PathLike | None = None
         if descriptor_size is None:
             citation = self.checkpoints[0].citation
@@ -113,7 +115,8 @@ class TrainedMatcher(Matcher):
                 return self
         elif name := next((known.name for known in self.checkpoints if fits(known.config)), None):
             if name not in self.chosen:
-                self.chosen[name] = self.from_pretrained(name, weights=self.weights, **self.options)
+                options = {option: self.config[option] for option in self.options}
+                self.chosen[name] = self.from_pretrained(name, weights=self.weights, **options)
             chosen = self.chosen[name]
             return chosen if chosen.device == self.device else chosen.to(self.device)
         known = {each.name: each.config["fits"] for each in self.checkpoints}

@@ -16,6 +16,7 @@ from unittest.mock import patch
 
 from oma_features.core.errors import ClusterError
 
+ENDING_S = 30  # A process that is stuck in a driver cannot be killed.
 PRIVATE = {
     # Ray's default for laptops. Otherwise it listens everywhere, and finds its address by a route to a public server.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
@@ -76,13 +77,14 @@ def end_offspring() -> None:
     """
     import psutil
 
-    me, known = psutil.Process(), set()
-    while True:
+    me, known, deadline = psutil.Process(), set(), time.monotonic() + ENDING_S
+    while time.monotonic() < deadline:
         known.update(me.children(recursive=True))
         living = False
         for process in psutil.process_iter():
             with suppress(psutil.Error, OSError):
-                ours = process in known or (os.name == "posix" and os.getsid(process.pid) == me.pid)
+                # The number 0, which macOS lists, would stand for this process.
+                ours = process in known or (os.name == "posix" and process.pid and os.getsid(process.pid) == me.pid)
                 if ours and process != me and process.status() != psutil.STATUS_ZOMBIE:
                     process.kill()
                     living = True
