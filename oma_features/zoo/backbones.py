@@ -29,7 +29,7 @@ CLASSES = {
 COLOURS = {"image_mean": (0.485, 0.456, 0.406), "image_std": (0.229, 0.224, 0.225)}
 CLIP_COLOURS = {"image_mean": (0.48145466, 0.4578275, 0.40821073), "image_std": (0.26862954, 0.26130258, 0.27577711)}
 SIZES = {"small": (384, 12), "base": (768, 12), "large": (1024, 24), "giant": (1536, 40)}  # Width and depth.
-QUERIES = 512  # Attended at once, so that memory grows with the tokens and not with their square.
+ATTENDED = 2**20  # Products of a query and a key that are held at once: they stay in the cache.
 # By Hub id: the revision, and the SHA-256 of its weights.
 PINNED = {
     "facebook/dinov2-small": (
@@ -220,7 +220,7 @@ def attend(
 ) -> tuple[Tensor, None]:
     """Attention (B, heads, N, D) -> (B, N, heads, D). In bfloat16 on a CPU, plain products beat the fused kernel."""
     if queries.is_cpu and queries.dtype == torch.bfloat16:
-        parts = (queries * scaling).split(QUERIES, 2)
+        parts = (queries * scaling).split(max(64, ATTENDED // keys[..., 0].numel()), 2)
         # The softmax ignores the keys' mean, which would use up the few digits of the products.
         keys, values = (keys - keys.mean(2, keepdim=True)).contiguous(), values.contiguous()
         return torch.cat([((part @ keys.mT).softmax(-1) @ values).transpose(1, 2) for part in parts], 1), None
