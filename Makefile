@@ -4,12 +4,15 @@ BIN := .venv/bin
 READY := .venv/.ready
 PEER_WEIGHTS := .venv/peer-weights
 
-.PHONY: demo test benchmark peer-weights browser
+.PHONY: demo docs test benchmark peer-weights browser
 
 demo: $(READY)
 	$(BIN)/oma $(if $(IMAGES),reconstruct "$(patsubst ~/%,$(HOME)/%,$(IMAGES))",demo) --out "$(OUT)"
 
-test: $(READY) peer-weights browser
+docs: $(READY)
+	$(BIN)/mkdocs build
+
+test: $(READY) docs peer-weights browser
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports

@@ -60,8 +60,12 @@ class Accuracy:
             "uncalibrated": rows(
                 MAPPING, {"`oma reconstruct`": partial(self.mapping, calibrated=False), "COLMAP": self.plain_colmap}
             ),
-            "glue": {f"`{name}`": partial(self.matcher, name) for name in ("nearest", "glue")}
-            | {"ALIKED's `lightglue`": partial(self.matcher, "lightglue", "aliked", scored=False)},
+            "glue": {
+                f"`{extractor}`, `{name}`": partial(self.matcher, name, extractor)
+                for extractor in ("lanet.oma-small", "lanet.oma", "kp2d.oma")
+                for name in ("nearest", "glue")
+            }
+            | {"`aliked`, `lightglue`": partial(self.matcher, "lightglue", "aliked", scored=False)},
             "leaderboard": {f"`{name}`": partial(self.ranked, name) for name in EXTRACTORS},
             "mixes": rows(STEREO, {f"`{n}`": partial(self.stereo, extractor=n, refine=False) for n in MIXES}, False),
             "stereo": rows(
@@ -73,7 +77,6 @@ class Accuracy:
                     "default pipeline, pictures turned": lambda folder, work: self.stereo(turned(folder, work), work),
                     "`lanet.oma` unrefined, float32": partial(self.stereo, extractor=float32, refine=False),
                     "COLMAP": partial(self.peer, "colmap", stereo=True),
-                    "ALIKED + LightGlue": partial(self.peer, "aliked-lg", stereo=True),
                 },
             ),
         }
@@ -130,7 +133,7 @@ class Accuracy:
         scores = oma.evaluate_stereo(folder, store=work / "store.sqlite", **self.options(folder, **options))
         return scores["auc5"], scores["seconds"]
 
-    def matcher(self, name: str, extractor: str = "lanet.oma-small", scored: bool = True) -> Row:
+    def matcher(self, name: str, extractor: str, scored: bool = True) -> Row:
         matcher, describe = (oma.load(each, weights=self.weights) for each in (name, extractor))
         features = [describe.extract(path) for path in sorted((self.data / CASTLE / "images").iterdir())[:6]]
         matcher.match(*features[:2])

@@ -1,4 +1,4 @@
-"""Run the product beside its peers, on the same threads, and write the tables of README.md in this folder.
+"""Run the product beside its peers, on the same threads, and write the tables of the pages in this folder.
 
     python zoo/benchmark.py [TABLE ...] [--threads N] [--only PATTERN]
 
@@ -73,13 +73,13 @@ def main() -> None:
 
 
 def publish(name: str, rows: list[dict[str, object]], threads: int) -> None:
-    """Replace the table that stands between its two comments in README.md."""
+    """Replace the table that stands between its two comments in a page of this folder."""
     columns = list(dict.fromkeys(column for row in rows for column in row))
     lines = [columns, ["---"] * len(columns), *([row.get(column, "") for column in columns] for row in rows)]
     table = "".join(f"| {' | '.join(map(str, line))} |\n" for line in lines)
     capabilities = torch.cpu.get_capabilities()
     machine = f"{capabilities.get('cpu_name', platform.machine())}, {threads} thread{'s' * (threads > 1)}"
-    page = HERE / "README.md"
+    (page,) = (page for page in HERE.glob("*.md") if f"<!-- {name} -->" in page.read_text())
     block = f"<!-- {name} -->\n{table}\n{machine}, torch {torch.__version__}.\n<!-- end -->"
     page.write_text(re.sub(f"<!-- {name} -->.*?<!-- end -->", lambda _: block, page.read_text(), flags=re.S))
 

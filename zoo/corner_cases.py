@@ -266,6 +266,18 @@ class Cases:
             lambda: nearest_places(sampled(maps(paths[0]), count), maps(paths[1])),
         )
 
+    def colours(self, large: bool) -> Case:
+        paths = self.inputs.pair(large)
+        yield Job("two of 24 MP" if large else "two of 160×120", partial(oma.pca_colours, paths))
+        maps, size = stock_dinov2(), (6000, 4000) if large else (160, 120)
+
+        def coloured() -> list[np.ndarray]:
+            tokens = torch.cat([maps(path) for path in paths]).permute(0, 2, 3, 1)
+            levels = (tokens @ torch.pca_lowrank(tokens.flatten(0, 2), 3)[2]).sigmoid()
+            return [cv2.resize((255 * each).byte().numpy(), size) for each in levels]
+
+        yield Job("transformers, and torch's PCA", coloured)
+
     def locate(self, large: bool) -> Case:
         (stored, path), (count, width, height) = self.inputs.pair(large), (MANY, *HUGE) if large else (100, *TINY)
         xy = np.random.default_rng(0).uniform(0.1, 0.9, (count, 2)) * (width, height)
@@ -322,7 +334,7 @@ class Cases:
     def export(self, kind: str, large: bool) -> Case:
         run, images = self.inputs.scene(large)
         yield Job(
-            "8 of 24 MP" if large else "8 of 432×324",
+            "4 of 24 MP" if large else "8 of 432×324",
             lambda: getattr(oma, f"export_{kind}")(run, self.new(), progress=False),
             lambda: ["export", kind, run, "--out", self.new()],
         )
@@ -337,7 +349,7 @@ class Cases:
         from oma_features.viz.report.page import write_report
 
         run, images = self.inputs.scene(large)
-        yield Job("8 of 24 MP" if large else "8 of 432×324", partial(write_report, run, read_photos(images)[0]))
+        yield Job("4 of 24 MP" if large else "8 of 432×324", partial(write_report, run, read_photos(images)[0]))
         yield Job("only decoding them, with OpenCV", lambda: [cv2.imread(path).shape for path in images.iterdir()])
 
     def renderer(self, large: bool) -> Case:

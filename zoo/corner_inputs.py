@@ -107,5 +107,5 @@ class Inputs:
 
     def scene(self, large: bool) -> tuple[Path, Path]:
         """A model with a distorted camera, and its photos."""
-        shape = (8, *HUGE) if large else (8, 432, 324)
+        shape = (4, *HUGE) if large else (8, 432, 324)
         return self.reconstructed(*shape), self.photos(*shape)

@@ -19,7 +19,8 @@ from corner_cases import Cases
 from corner_inputs import Inputs
 
 Row = dict[str, object]
-ENOUGH_S = 1.0  # A call is repeated until it has taken this long in all.
+ENOUGH_S = 3.0  # Both calls are repeated until they have taken this long in all.
+MAIN_PATH = "`lanet.oma-small`", "`nearest`", "`match`", "`dense`", "`match_folder`"
 # What oneDNN, torch, MKL, Numba, NumPy and OpenCV would find on a laptop from before AVX-512.
 OLD_LAPTOP = {
     "ONEDNN_MAX_CPU_ISA": "AVX2",
@@ -42,12 +43,11 @@ class Corners:
     def tables(self) -> dict[str, dict[str, Callable[[], Row]]]:
         names = self.cases().all()
         return {
-            table: {
-                f"{name}, {size}": partial(self.apart, name, size, environment)
-                for name in names
-                for size in ("small", "large")
-            }
-            for table, environment in {"corners": {}, "corners-avx2": OLD_LAPTOP}.items()
+            "corners": {
+                f"{name}, {size}": partial(self.apart, name, size, {}) for name in names for size in ("small", "large")
+            },
+            "corners-avx2": {f"{name}, small": partial(self.apart, name, "small", OLD_LAPTOP) for name in names}
+            | {f"{name}, large": partial(self.apart, name, "large", OLD_LAPTOP) for name in MAIN_PATH},
         }
 
     def cases(self) -> Cases:
@@ -66,12 +66,10 @@ class Corners:
     @torch.no_grad()
     def row(self, name: str, size: str) -> Row:
         ours = next(case := self.cases().all()[name](size == "large"))
-        first, later, peak = seconds(ours.call), typical(ours.call), peak_gb(Path("/proc/self/status").read_text())
+        first, peak = seconds(ours.call), peak_gb(Path("/proc/self/status").read_text())
         plain = "ONEDNN_MAX_CPU_ISA" in os.environ
         command = "" if plain or ours.command is None else f"{measured(*ours.command())[0]:.1f}"
-        peer = next(case)
-        # Nothing that a first call sets up takes long enough to matter beside seconds of work.
-        theirs = warm_up if (warm_up := seconds(peer.call)) > 5 * ENOUGH_S else typical(peer.call)
+        later, theirs = in_turns(ours.call, (peer := next(case)).call)
         timings = {"Ours, ms": shown(later), "Peer, ms": shown(theirs), "Speed": f"**{theirs / later:.2f}×**"}
         if plain:
             return timings
@@ -85,11 +83,12 @@ def seconds(call: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def typical(call: Callable[[], object]) -> float:
-    times: list[float] = []
-    while sum(times) < ENOUGH_S and len(times) < 50:
-        times.append(seconds(call))
-    return float(np.median(times))
+def in_turns(ours: Callable[[], object], theirs: Callable[[], object]) -> np.ndarray:
+    """The least seconds of each. A slow peer runs once: what its first call sets up is then of no account."""
+    times = [(seconds(ours), seconds(theirs))]
+    while np.sum(times) < ENOUGH_S and len(times) < 30:
+        times.append((seconds(ours), seconds(theirs)))
+    return np.min(times, 0)
 
 
 def shown(time_s: float) -> str:
