@@ -28,8 +28,12 @@ def test_each_checkpoint_is_bound_to_the_shipped_extractor(name, image):
     assert oma.GlueMatcher().paired_with("renamed", config["fits_hash"]).checkpoint.name == name
 
 
-@pytest.mark.parametrize("precision", ["auto", "float32"])
-def test_it_finds_more_true_matches_than_nearest_and_fewer_false_ones(features, rendered, precision):
+@pytest.mark.parametrize(
+    ("extractor", "precision"),
+    [("lanet.oma-small", "auto"), ("lanet.oma-small", "float32"), ("lanet", "auto"), ("kp2d", "auto")],
+)
+def test_it_finds_more_true_matches_than_nearest_and_fewer_false_ones(rendered, extractor, precision):
+    features = [oma.load(extractor).extract(rendered.paths[i]) for i in (0, 4)]
     poses = rendered.poses["0.png"], rendered.poses["4.png"]
     depth = rendered.renderer.depth(K, poses[0], SIZE).clip(max=100)
 

@@ -40,6 +40,8 @@ class GlueMatcher(TrainedMatcher):
     family = "glue"
     checkpoints = (
         record("oma-small", "lanet.oma-small", 128, "b46a134ccb40e7999d5447e088ac6bc52188c6893b745cd3bed84d3c5aac2ead"),
+        record("oma", "lanet.oma", 256, "d6a4234b7cb4c39eaf00511f255ebd597651facfebea78d76c44b16395b1fdec"),
+        record("oma-kp2d", "kp2d.oma", 256, "44f78052412db94a5a53b4e8dce8e1ed8f650567836610d2c29931163040f4bc"),
     )
 
     def __init__(

@@ -51,5 +51,7 @@ def link_of(pair: VerifiedPair, tracks: Tracks, views: Sequence[View], seed: int
     rays = np.array([views[i].rays(tracks.keypoints[i][rows]) for i, rows in zip(images, pair.indices.T, strict=True)])
     rays = rays[:, np.isfinite(rays).all((0, 2))]
     threshold = THRESHOLD_PX * tracks.zoom / views[pair.image0].K[0, 0]
-    found = estimate("essential", *rays, (np.eye(3), np.eye(3)), threshold, seed=seed, rounds=100, min_rounds=20)
+    found = estimate(
+        "essential", rays[0], rays[1], (np.eye(3), np.eye(3)), threshold, seed=seed, rounds=100, min_rounds=20
+    )
     return None if found.cam1_from_cam0 is None else Link(images, found.cam1_from_cam0, rays[:, found.inliers.numpy()])
