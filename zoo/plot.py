@@ -9,14 +9,15 @@ from matplotlib.ticker import NullFormatter, ScalarFormatter
 PAGE = Path(__file__).with_name("README.md")
 PANELS = {"mapping": "Six mapping sets", "sparse": "Five sparse sets", "stereo": "Five stereo sets"}
 OURS, PEERS = "#0072b2", "#d55e00"
-# By row: the name in the plot, its colour, and how many points above its mark it stands.
+ABOVE, BELOW, LEFT, RIGHT = (0, 9, "center"), (0, -15, "center"), (-7, -3, "right"), (7, -3, "left")
+# By row: the name in the plot, its colour, and where it stands.
 SHOWN = {
-    "`--preset fast`": ("fast", OURS, -15),
-    "`oma reconstruct`": ("balanced", OURS, 9),
-    "default pipeline": ("balanced", OURS, 9),
-    "`--preset best`": ("best", OURS, -15),
-    "COLMAP": ("COLMAP", PEERS, 9),
-    "ALIKED + LightGlue": ("ALIKED + LightGlue", PEERS, 9),
+    "`--preset fast`": ("fast", OURS, LEFT),
+    "`oma reconstruct`": ("balanced", OURS, ABOVE),
+    "default pipeline": ("balanced", OURS, ABOVE),
+    "`--preset best`": ("best", OURS, RIGHT),
+    "COLMAP": ("COLMAP", PEERS, BELOW),
+    "ALIKED + LightGlue": ("ALIKED +\nLightGlue", PEERS, RIGHT),
 }
 
 
@@ -31,12 +32,12 @@ def draw() -> None:
     for axes, (table, title) in zip(figure.subplots(1, len(PANELS)), PANELS.items(), strict=True):
         for label, row in read_table(table).items():
             if label in SHOWN:
-                (name, colour, lift), place = SHOWN[label], (float(row["Seconds"]), float(row["Mean"]))
+                (name, colour, (*offset, side)), place = SHOWN[label], (float(row["Seconds"]), float(row["Mean"]))
                 sets = [float(cell) for column, cell in row.items() if column not in ("", "Mean", "Seconds")]
                 axes.scatter([place[0]] * len(sets), sets, 45, colour, "_", alpha=0.55, linewidths=1)
                 axes.scatter(*place, 55, colour, zorder=3)
-                axes.annotate(name, place, (0, lift), textcoords="offset points", ha="center", color=colour, size=9)
-        axes.set(title=title, xscale="log", xlabel="Seconds, all sets", xlim=(6, 1500), ylim=(-3, 106))
+                axes.annotate(name, place, offset, textcoords="offset points", ha=side, color=colour, size=9)
+        axes.set(title=title, xscale="log", xlabel="Seconds, all sets", xlim=(5, 2500), ylim=(-3, 106))
         axes.xaxis.set(major_formatter=ScalarFormatter(), minor_formatter=NullFormatter())
         axes.grid(alpha=0.2)
         axes.spines[["top", "right"]].set_visible(False)
